@@ -1,0 +1,29 @@
+PYTHON ?= python3
+MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
+PROMPT ?= Why is the sky blue? Answer in two sentences.
+BIN := .venv/bin
+export PROMPT
+
+.PHONY: install run test lint
+
+# BACKEND=cpu|cuda|rocm|vulkan|metal overrides the detected back end.
+install: $(BIN)/python
+	$(BIN)/python scripts/install.py $(if $(BACKEND),--backend $(BACKEND))
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/installed: pyproject.toml constraints.txt | $(BIN)/python
+	$(BIN)/python scripts/install.py $(if $(BACKEND),--backend $(BACKEND),--keep-backend)
+
+run: .venv/installed
+	$(BIN)/covey run $(MODEL) "$$PROMPT" --local-nodes 2 --temperature 0
+
+test: .venv/installed
+	$(BIN)/pytest
+
+lint: .venv/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports

@@ -1,0 +1,42 @@
+"""The one error type that users see. It crosses the mesh as a `Failure`."""
+
+from enum import StrEnum
+
+from msgspec import Struct
+
+
+class Fault(StrEnum):
+    BAD_REQUEST = "invalid_request"
+    CONTEXT_LENGTH = "context_length_exceeded"
+    MODEL_NOT_FOUND = "model_not_found"
+    NOT_FOUND = "not_found"
+    BAD_MODEL = "invalid_model"
+    DOES_NOT_FIT = "insufficient_memory"
+    BUSY = "queue_full"
+    UNAVAILABLE = "unavailable"
+    INTERNAL = "internal_error"
+
+
+class Failure(Struct, frozen=True, tag=True):
+    fault: Fault
+    message: str
+
+
+class CoveyError(Exception):
+    """An expected failure, with a message fit to show as it is."""
+
+    def __init__(self, message: str, fault: Fault = Fault.BAD_REQUEST) -> None:
+        super().__init__(message)
+        self.fault = fault
+
+    @classmethod
+    def of(cls, failure: Failure) -> "CoveyError":
+        return cls(failure.message, failure.fault)
+
+    @property
+    def failure(self) -> Failure:
+        return Failure(self.fault, str(self))
+
+
+def bad_model(message: str) -> CoveyError:
+    return CoveyError(message, Fault.BAD_MODEL)

@@ -1,0 +1,29 @@
+"""Plain descriptions of a machine, and of how a shard is spread over its devices."""
+
+from msgspec import Struct
+
+
+class Identity(Struct, frozen=True):
+    chip: str
+    system: str
+
+
+class Memory(Struct, frozen=True):
+    total: int
+    available: int
+    swap_total: int = 0
+    swap_available: int = 0
+
+
+class Gpu(Struct, frozen=True):
+    name: str  # the engine's name for it, such as CUDA0
+    description: str
+    available: int
+    shares_ram: bool = False
+
+
+class Offload(Struct, frozen=True):
+    """Which of a shard's layers run on GPUs. The output layer counts as its last; GPUs take the trailing ones."""
+
+    gpu_layers: tuple[tuple[str, int], ...] = ()  # (GPU name, layer count), in layer order
+    expert_layers_in_ram: int = 0  # this many leading layers keep their experts in RAM
