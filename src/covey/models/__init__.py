@@ -1,0 +1,1 @@
+"""Model sources, formats, slicing and the shard store."""

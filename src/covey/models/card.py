@@ -1,0 +1,140 @@
+"""A model's card: all that placement needs to know, read from headers alone."""
+
+from msgspec import Struct
+
+from covey.models import families
+from covey.models.checkpoint import EMBEDDING, OUTPUT, Checkpoint, split_layer_name
+from covey.models.hyperparameters import Hyperparameters
+from covey.models.ids import ModelId, parse_model_id
+from covey.models.quantization import FILE_TYPES
+from covey.models.slicing import placeholder_table
+from covey.models.source import Source
+
+
+class Layer(Struct, frozen=True, array_like=True):
+    weight_bytes: int
+    expert_bytes: int = 0  # the part of the weights that can stay in RAM beside a GPU
+    kv_values: int = 0  # cached for each token
+    windowed: bool = False
+    state_bytes: int = 0  # recurrent state, for each sequence
+    anchors_stage: bool = True  # every stage needs a layer that does
+
+
+class ModelCard(Struct, frozen=True, kw_only=True):
+    model_id: str
+    source: Source
+    architecture: str
+    quantization: str = ""
+    context_length: int
+    width: int
+    vocabulary: int
+    kv_heads: int = 0
+    window: int = 0
+    layers: tuple[Layer, ...]
+    embedding_bytes: int
+    placeholder_bytes: int  # what stands for the embeddings on a lead that is not first
+    output_bytes: int
+    largest_tensor_bytes: int
+    activation_values: int  # the most that one token keeps alive inside a layer
+    stored_bytes: int
+    download_bytes: int
+    sampling: dict[str, float] = {}
+    unsplittable: str | None = None  # the reason
+    min_stage_layers: int = 1
+    misread_depths: tuple[int, ...] = ()
+
+    def answers_to(self, model: ModelId) -> bool:
+        own = parse_model_id(self.model_id)
+        return own.name == model.name and model.tag in (own.tag, self.quantization)
+
+    def allows_stage(self, start: int, end: int) -> bool:
+        if (start, end) == (0, len(self.layers)):
+            return True
+        return (
+            self.unsplittable is None
+            and end - start >= self.min_stage_layers
+            and end - start not in self.misread_depths
+            and any(self.layers[layer].anchors_stage for layer in range(start, end))
+        )
+
+
+def _kv_values(hyper: Hyperparameters, windowed: list[bool]) -> list[int]:
+    heads = hyper.per_layer("attention.head_count")
+    kv_heads = hyper.per_layer("attention.head_count_kv") if hyper.get("attention.head_count_kv") else heads
+    key, value = (hyper.integer(f"attention.{part}_length", hyper.width // max(1, *heads)) for part in ("key", "value"))
+    window_pair = hyper.integer("attention.key_length_swa", key) + hyper.integer("attention.value_length_swa", value)
+    full_pair = key if hyper.get("attention.key_length_mla") else key + value  # latent attention caches keys alone
+    return [count * (window_pair if flag else full_pair) for count, flag in zip(kv_heads, windowed, strict=True)]
+
+
+def _state_bytes(hyper: Hyperparameters) -> int:
+    kernel, inner, state, groups = (
+        hyper.integer(f"ssm.{key}", 0) for key in ("conv_kernel", "inner_size", "state_size", "group_count")
+    )
+    convolution = max(0, kernel - 1) * (inner + 2 * groups * state)
+    return 4 * (convolution + state * inner + hyper.width * hyper.integer("wkv.head_size", 0))
+
+
+def _describe_layers(checkpoint: Checkpoint) -> tuple[Layer, ...]:
+    hyper = checkpoint.hyper
+    weights, experts = [0] * hyper.layers, [0] * hyper.layers
+    for name, tensor in checkpoint.tensors.items():
+        if (parts := split_layer_name(name)) and parts[0] < hyper.layers:
+            weights[parts[0]] += tensor.size
+            experts[parts[0]] += tensor.size if name.endswith("_exps.weight") else 0
+    windowed, recurrent = families.window_layers(hyper), families.recurrent_layers(hyper)
+    kv_values, state = _kv_values(hyper, windowed), _state_bytes(hyper)
+    anchors = {"window": windowed, "attention": [not flag for flag in recurrent], None: [True] * hyper.layers}
+    return tuple(
+        Layer(
+            weights[layer],
+            experts[layer],
+            0 if recurrent[layer] else kv_values[layer],
+            windowed[layer],
+            # Where the family's pattern is unknown, any layer may be recurrent.
+            state if recurrent[layer] or not any(recurrent) else 0,
+            anchors[families.family_of(hyper).needs_layer][layer],
+        )
+        for layer in range(hyper.layers)
+    )
+
+
+def _activation_values(hyper: Hyperparameters) -> int:
+    experts_used = max(hyper.per_layer("expert_used_count"))
+    dense = max(hyper.per_layer("feed_forward_length", 4 * hyper.width))
+    expert = max(hyper.per_layer("expert_feed_forward_length", dense))
+    attention = max(hyper.per_layer("attention.head_count")) * hyper.integer("attention.key_length", 128)
+    widest = max(3 * dense, experts_used * (3 * expert + 2 * hyper.width), 4 * attention)
+    return max(widest, 32 * hyper.integer("ssm.inner_size", 0)) + 8 * hyper.width
+
+
+def describe(model_id: str, source: Source, checkpoint: Checkpoint) -> ModelCard:
+    hyper, tensors = checkpoint.hyper, checkpoint.tensors
+    family, embedding = families.family_of(hyper), tensors[EMBEDDING]
+    outside_layers = sum(tensor.size for name, tensor in tensors.items() if split_layer_name(name) is None)
+    file_type = hyper.metadata.get("general.file_type")
+    file_type_name = FILE_TYPES.get(file_type.data, "") if file_type and isinstance(file_type.data, int) else ""
+    return ModelCard(
+        model_id=model_id,
+        source=source,
+        architecture=hyper.architecture,
+        quantization=source.selection.import_type or file_type_name,
+        context_length=max(1, hyper.integer("context_length")),
+        width=hyper.width,
+        vocabulary=embedding.rows,
+        kv_heads=max(hyper.per_layer("attention.head_count_kv")),
+        window=hyper.integer("attention.sliding_window", 0),
+        layers=_describe_layers(checkpoint),
+        embedding_bytes=embedding.size,
+        placeholder_bytes=placeholder_table(hyper.width, embedding.rows).size,
+        # Tied embeddings count again here: llama.cpp copies them to repack them or to put them on a GPU.
+        output_bytes=outside_layers - (embedding.size if OUTPUT in tensors else 0),
+        largest_tensor_bytes=max(tensor.size for tensor in tensors.values()),
+        activation_values=_activation_values(hyper),
+        stored_bytes=sum(tensor.size for tensor in tensors.values()),
+        download_bytes=sum(map(checkpoint.source_bytes, tensors)),
+        sampling=checkpoint.sampling_defaults(),
+        unsplittable=families.why_unsplittable(checkpoint),
+        min_stage_layers=family.min_layers,
+        misread_depths=family.misread_depths,
+    )

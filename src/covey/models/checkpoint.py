@@ -1,0 +1,73 @@
+"""A model as llama.cpp would see it, whatever format it is stored in."""
+
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Protocol
+
+from covey.errors import bad_model
+from covey.models.files import Files
+from covey.models.ggml_types import Tensor
+from covey.models.gguf_format import lay_out, read_header
+from covey.models.hyperparameters import Hyperparameters
+
+EMBEDDING, OUTPUT = "token_embd.weight", "output.weight"
+GGUF_VOCABULARY = "vocabulary.gguf"
+
+
+class Checkpoint(Protocol):
+    hyper: Hyperparameters
+    tensors: dict[str, Tensor]
+
+    def read_rows(self, name: str, start: int, stop: int) -> bytes:
+        """Rows [start, stop) of a tensor, in the type that `tensors` gives. Safe to call from several threads."""
+
+    def source_bytes(self, name: str) -> int:
+        """How much is read from the source to make the whole tensor."""
+
+    def vocabulary_files(self) -> dict[str, bytes]:
+        """What a lead needs to turn chats into tokens."""
+
+    def sampling_defaults(self) -> dict[str, float]:
+        """The publisher's advice for temperature, top_k, top_p and min_p."""
+
+
+def split_layer_name(name: str) -> tuple[int, str] | None:
+    """`blk.3.attn_q.weight` gives (3, "attn_q.weight"); a tensor outside the layers gives None."""
+    prefix, _, rest = name.partition(".")
+    number, _, suffix = rest.partition(".")
+    return (int(number), suffix) if prefix == "blk" and number.isdecimal() else None
+
+
+class GgufCheckpoint:
+    def __init__(self, files: Files, parts: Sequence[str]) -> None:
+        with ThreadPoolExecutor(8) as pool:
+            headers = list(pool.map(lambda part: read_header(files, part), parts))
+        metadata = headers[0].metadata
+        if "split.count" in metadata and metadata["split.count"].data not in (0, len(parts)):
+            raise bad_model(f"{parts[0]} is one of {metadata['split.count'].data} parts; keep them all, as named.")
+        self.hyper = Hyperparameters(metadata)
+        self.tensors = {name: tensor for header in headers for name, tensor in header.tensors.items()}
+        if EMBEDDING not in self.tensors:
+            raise bad_model(f"{parts[0]} has no token embeddings, so it is not a text model.")
+        self._files = files
+        self._places = {
+            name: (part, offset)
+            for part, header in zip(parts, headers, strict=True)
+            for name, offset in header.offsets.items()
+        }
+
+    def read_rows(self, name: str, start: int, stop: int) -> bytes:
+        part, offset = self._places[name]
+        row_bytes = self.tensors[name].row_bytes
+        return self._files.read(part, offset + start * row_bytes, (stop - start) * row_bytes)
+
+    def source_bytes(self, name: str) -> int:
+        return self.tensors[name].size
+
+    def vocabulary_files(self) -> dict[str, bytes]:
+        return {GGUF_VOCABULARY: lay_out(self.hyper.metadata, {}).header}
+
+    def sampling_defaults(self) -> dict[str, float]:
+        keys = {"temperature": "temp", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
+        found = {name: self.hyper.metadata.get(f"general.sampling.{key}") for name, key in keys.items()}
+        return {name: value.data for name, value in found.items() if value and isinstance(value.data, int | float)}

@@ -1,0 +1,83 @@
+"""The architectures whose splitting is tested, and what each needs for it.
+
+llama.cpp ties some behaviour to a layer's number or to the model's depth. A shard renumbers its layers, so a family
+that is missing here could give wrong logits with no error. Such a model runs whole.
+"""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from covey.models.checkpoint import EMBEDDING, OUTPUT, Checkpoint, split_layer_name
+from covey.models.hyperparameters import Hyperparameters
+
+ROPE_TABLES = ("rope_freqs.weight", "rope_factors_long.weight", "rope_factors_short.weight")
+WINDOW_PATTERN, RECURRENT_LAYERS = "attention.sliding_window_pattern", "attention.recurrent_layers"
+GEMMA3_27B_LAYERS = 62
+
+
+@dataclass(frozen=True)
+class Family:
+    window_period: int = 0  # all but the last layer of each period use a sliding window
+    recurrent_period: int = 0  # all but the last layer of each period are recurrent
+    scales_embeddings: bool = False  # by the root of the width
+    min_layers: int = 1
+    # A stage without a layer of this kind aborts llama.cpp.
+    needs_layer: Literal["window", "attention"] | None = None
+    # Stage depths that llama.cpp would take for another variant of the family.
+    misread_depths: tuple[int, ...] = ()
+
+
+FAMILIES = {
+    "llama": Family(),
+    "qwen2": Family(),
+    "qwen3": Family(),
+    "qwen3moe": Family(),
+    "qwen3next": Family(recurrent_period=4, needs_layer="attention"),
+    "qwen35": Family(recurrent_period=4, needs_layer="attention"),
+    "gemma3": Family(window_period=6, scales_embeddings=True, misread_depths=(GEMMA3_27B_LAYERS,)),
+    "gemma4": Family(window_period=6, scales_embeddings=True, min_layers=2),
+    "gpt-oss": Family(window_period=2, needs_layer="window"),
+    "deepseek2": Family(misread_depths=(26, 27, 48)),
+    "glm4moe": Family(),
+    "minimax-m2": Family(),
+}
+
+
+def family_of(hyper: Hyperparameters) -> Family:
+    return FAMILIES.get(hyper.architecture, Family())
+
+
+def _pattern(hyper: Hyperparameters, array_key: str, period_key: str, period: int) -> list[bool]:
+    if isinstance(hyper.get(array_key), list):
+        return [bool(flag) for flag in hyper.per_layer(array_key)]
+    if not period:
+        return [False] * hyper.layers
+    period = hyper.integer(period_key, period)
+    return [period == 0 or (layer + 1) % period != 0 for layer in range(hyper.layers)]
+
+
+def window_layers(hyper: Hyperparameters) -> list[bool]:
+    if not hyper.get("attention.sliding_window"):
+        return [False] * hyper.layers
+    return _pattern(hyper, WINDOW_PATTERN, WINDOW_PATTERN, family_of(hyper).window_period)
+
+
+def recurrent_layers(hyper: Hyperparameters) -> list[bool]:
+    return _pattern(hyper, RECURRENT_LAYERS, "full_attention_interval", family_of(hyper).recurrent_period)
+
+
+def why_unsplittable(checkpoint: Checkpoint) -> str | None:
+    hyper = checkpoint.hyper
+    if hyper.architecture not in FAMILIES:
+        return f"splitting is not tested for the {hyper.architecture} architecture, and could give wrong answers"
+    if hyper.get("embedding_length_per_layer_input"):
+        return "each of its layers takes its own input embeddings"
+    if hyper.get("attention.shared_kv_layers"):
+        return "its later layers read the KV cache of earlier ones"
+    if any(key.startswith("prism.hadamard") for key in hyper.metadata):
+        return "its weights are stored in a rotated basis"
+    known = (EMBEDDING, OUTPUT, "output.bias", "output_norm.weight", *ROPE_TABLES)
+    for name in checkpoint.tensors:
+        if name not in known and split_layer_name(name) is None:
+            return f"it has a tensor that belongs to no layer, {name}"
+    return None

@@ -1,0 +1,87 @@
+"""The byte-range interface through which every model source is read."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Protocol
+
+from covey.errors import bad_model
+from covey.units import MIB, format_size
+
+MAX_SMALL_FILE = 128 * MIB
+
+
+class Files(Protocol):
+    """A model's files, wherever they are. Safe to use from several threads."""
+
+    @property
+    def names(self) -> Sequence[str]: ...
+
+    def size(self, name: str) -> int: ...
+
+    def read(self, name: str, start: int, length: int) -> bytes:
+        """Exactly `length` bytes, or a `CoveyError`."""
+
+
+class LocalFiles:
+    def __init__(self, paths: Mapping[str, Path]) -> None:
+        self.paths = paths
+
+    @property
+    def names(self) -> Sequence[str]:
+        return sorted(self.paths)
+
+    def size(self, name: str) -> int:
+        return self.paths[name].stat().st_size
+
+    def read(self, name: str, start: int, length: int) -> bytes:
+        try:
+            with self.paths[name].open("rb") as file:
+                file.seek(start)
+                data = file.read(length)
+        except OSError as error:
+            raise bad_model(f"Cannot read {name}: {error.strerror}.") from error
+        if len(data) < length:
+            raise bad_model(f"{name} is truncated: it ends before byte {start + length}.")
+        return data
+
+    def stamp(self) -> str:
+        """Changes when any file is rewritten."""
+        times = [(name, self.paths[name].stat().st_mtime_ns) for name in self.names]
+        return hashlib.sha256(repr(times).encode()).hexdigest()[:16]
+
+
+def read_whole(files: Files, name: str) -> bytes:
+    size = files.size(name)
+    if size > MAX_SMALL_FILE:
+        raise bad_model(f"{name} is {format_size(size)}; the limit for such a file is {format_size(MAX_SMALL_FILE)}.")
+    return files.read(name, 0, size)
+
+
+def parse_json_object(name: str, data: bytes) -> dict[str, Any]:
+    try:
+        value = json.loads(data)
+    except (ValueError, RecursionError) as error:
+        raise bad_model(f"{name} is not valid JSON: {error}.") from error
+    if not isinstance(value, dict):
+        raise bad_model(f"{name} must hold a JSON object.")
+    return value
+
+
+def require_length(files: Files, name: str, needed: int) -> None:
+    size = files.size(name)
+    if size < needed:
+        raise bad_model(f"{name} is truncated: it has {size:,} of {needed:,} bytes. Download or copy it again.")
+
+
+def fingerprint(files: Files, names: Iterable[str]) -> str:
+    """Tells copies of one model from different models, by sizes and spread samples, without reading them whole."""
+    digest = hashlib.sha256()
+    for name in names:
+        size = files.size(name)
+        digest.update(f"{name} {size}".encode())
+        sample = min(size, 16384)
+        for step in range(17):
+            digest.update(files.read(name, (size - sample) * step // 16, sample))
+    return digest.hexdigest()[:16]

@@ -1,0 +1,152 @@
+"""Translates a Transformers config.json into GGUF metadata."""
+
+import math
+from typing import Annotated, Any
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from covey.errors import bad_model
+from covey.models.gguf_format import FLOAT32, STRING, UINT32, Metadata, Value
+
+_ARCHITECTURES = {"llama": "llama", "qwen2": "qwen2", "qwen3": "qwen3", "qwen3_moe": "qwen3moe"}
+_Size = Annotated[int, msgspec.Meta(gt=0, lt=1 << 31)]
+_Positive = Annotated[float, msgspec.Meta(gt=0, lt=1e30)]
+
+
+class Rope(msgspec.Struct):
+    rope_theta: _Positive | None = None
+    rope_type: str | None = None
+    type: str = "default"  # the older name of rope_type
+    factor: _Positive = 1.0
+    original_max_position_embeddings: _Size | None = None
+    low_freq_factor: _Positive = 1.0
+    high_freq_factor: _Positive = 4.0
+    attention_factor: float | None = None
+    beta_fast: float = 32.0
+    beta_slow: float = 1.0
+
+    @property
+    def kind(self) -> str:
+        return self.rope_type or self.type
+
+
+class Config(msgspec.Struct):
+    model_type: str
+    hidden_size: _Size
+    intermediate_size: _Size
+    num_hidden_layers: _Size
+    num_attention_heads: _Size
+    vocab_size: _Size
+    max_position_embeddings: _Size = 2048
+    num_key_value_heads: _Size | None = None
+    head_dim: _Size | None = None
+    rms_norm_eps: _Positive = 1e-6
+    hidden_act: str = "silu"
+    tie_word_embeddings: bool = False
+    use_sliding_window: bool = False
+    rope_theta: _Positive = 10000.0
+    rope_scaling: Rope | None = None  # Transformers 4
+    rope_parameters: Rope | None = None  # Transformers 5
+    num_experts: _Size | None = None
+    num_local_experts: _Size | None = None
+    num_experts_per_tok: _Size = 8
+    moe_intermediate_size: _Size = 768
+    norm_topk_prob: bool = False
+    decoder_sparse_step: int = 1
+    mlp_only_layers: list[int] | None = None
+
+    @property
+    def architecture(self) -> str:
+        return _ARCHITECTURES[self.model_type]
+
+    @property
+    def head_size(self) -> int:
+        return self.head_dim or self.hidden_size // self.num_attention_heads
+
+    @property
+    def kv_heads(self) -> int:
+        return self.num_key_value_heads or self.num_attention_heads
+
+    @property
+    def experts(self) -> int:
+        return (self.num_experts or self.num_local_experts or 128) if self.architecture == "qwen3moe" else 0
+
+    @property
+    def rope(self) -> Rope:
+        return self.rope_parameters or self.rope_scaling or Rope()
+
+    @property
+    def rope_base(self) -> float:
+        return self.rope.rope_theta or self.rope_theta
+
+
+def parse_config(raw: dict[str, Any]) -> Config:
+    """Refuses any setting that llama.cpp would silently compute differently."""
+    if str(raw.get("model_type")) not in _ARCHITECTURES:
+        raise bad_model(
+            f"covey imports safetensors checkpoints of {', '.join(_ARCHITECTURES)}, and this one is "
+            f"{raw.get('model_type')}. Use a GGUF file of the model."
+        )
+    try:
+        config = msgspec.convert(raw, Config)
+    except msgspec.ValidationError as error:
+        raise bad_model(f"config.json is not usable: {error}.") from error
+    rope = config.rope
+    tuned_yarn = rope.kind == "yarn" and (rope.attention_factor, rope.beta_fast, rope.beta_slow) != (None, 32, 1)
+    unsupported = {
+        "is already quantised": raw.get("quantization_config") or raw.get("quantization"),
+        f"uses the activation {config.hidden_act}": config.hidden_act != "silu",
+        "uses a sliding window": config.use_sliding_window,
+        f"uses {rope.kind} RoPE scaling": rope.kind not in ("default", "linear", "yarn", "llama3"),
+        "uses llama3 RoPE scaling outside Llama": rope.kind == "llama3" and config.architecture != "llama",
+        "tunes YaRN": tuned_yarn,
+        "mixes dense and expert layers": config.experts and (config.decoder_sparse_step != 1 or config.mlp_only_layers),
+        "does not normalise expert weights": config.experts and not config.norm_topk_prob,
+    }
+    for reason, applies in unsupported.items():
+        if applies:
+            raise bad_model(f"covey cannot import this checkpoint, because it {reason}. Use a GGUF file of the model.")
+    return config
+
+
+def to_metadata(config: Config) -> Metadata:
+    rope, context = config.rope, config.max_position_embeddings
+    settings: dict[str, int | float | str] = {
+        "block_count": config.num_hidden_layers,
+        "context_length": context,
+        "embedding_length": config.hidden_size,
+        "feed_forward_length": config.intermediate_size,
+        "vocab_size": config.vocab_size,
+        "attention.head_count": config.num_attention_heads,
+        "attention.head_count_kv": config.kv_heads,
+        "attention.key_length": config.head_size,
+        "attention.value_length": config.head_size,
+        "attention.layer_norm_rms_epsilon": config.rms_norm_eps,
+        "rope.dimension_count": config.head_size,
+        "rope.freq_base": config.rope_base,
+    }
+    if rope.kind in ("linear", "yarn"):
+        settings["rope.scaling.type"] = rope.kind
+        settings["rope.scaling.factor"] = rope.factor
+        settings["rope.scaling.original_context_length"] = rope.original_max_position_embeddings or context
+    if config.experts:
+        settings["expert_count"] = config.experts
+        settings["expert_used_count"] = config.num_experts_per_tok
+        settings["expert_feed_forward_length"] = config.moe_intermediate_size
+    kinds = {int: UINT32, float: FLOAT32, str: STRING}
+    return {
+        "general.architecture": Value(STRING, config.architecture),
+        "tokenizer.ggml.model": Value(STRING, "none"),
+        **{f"{config.architecture}.{key}": Value(kinds[type(value)], value) for key, value in settings.items()},
+    }
+
+
+def llama3_rope_divisors(config: Config) -> NDArray[np.float32]:
+    """Llama 3 slows long wavelengths by `factor`, keeps short ones, and blends between."""
+    rope = config.rope
+    wavelengths = 2 * math.pi * config.rope_base ** (np.arange(0, config.head_size, 2) / config.head_size)
+    turns = (rope.original_max_position_embeddings or 8192) / wavelengths
+    kept = np.interp(turns, [rope.low_freq_factor, rope.high_freq_factor], [0, 1])
+    return np.asarray(1 / ((1 - kept) / rope.factor + kept), np.float32)

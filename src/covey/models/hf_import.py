@@ -1,0 +1,132 @@
+"""A safetensors checkpoint, converted and quantised row by row as it is read."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from covey.errors import bad_model
+from covey.models.checkpoint import EMBEDDING, OUTPUT
+from covey.models.files import Files, parse_json_object, read_whole
+from covey.models.ggml_types import F32, Tensor
+from covey.models.hf_config import llama3_rope_divisors, parse_config, to_metadata
+from covey.models.hyperparameters import Hyperparameters
+from covey.models.quantization import Quantizer, choose_type
+from covey.models.safetensors_format import Safetensors
+from covey.units import round_up
+
+VOCABULARY_FILES = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "generation_config.json",
+    "config.json",
+)
+_ROPE_DIVISORS = "rope_freqs.weight"
+_ATTENTION = {
+    "attn_norm": "input_layernorm",
+    "attn_q": "self_attn.q_proj",
+    "attn_k": "self_attn.k_proj",
+    "attn_v": "self_attn.v_proj",
+    "attn_output": "self_attn.o_proj",
+    "ffn_norm": "post_attention_layernorm",
+}
+_HEAD_NORMS = {"attn_q_norm": "self_attn.q_norm", "attn_k_norm": "self_attn.k_norm"}
+_PROJECTIONS = ("gate", "up", "down")
+
+
+class _Recipe(NamedTuple):
+    sources: Sequence[str]  # equal in shape; their rows follow each other
+    interleave_heads: bool = False
+
+
+class ImportedCheckpoint:
+    def __init__(self, files: Files, parts: Sequence[str], mix: str, quantize: Quantizer) -> None:
+        for required in ("config.json", "tokenizer.json"):
+            if required not in files.names:
+                raise bad_model(f"The checkpoint has no {required}.")
+        self._files, self._mix, self._quantize = files, mix, quantize
+        self._config = parse_config(parse_json_object("config.json", read_whole(files, "config.json")))
+        self._stored = Safetensors(files, parts)
+        self._recipes: dict[str, _Recipe] = {}
+        self.hyper = Hyperparameters(to_metadata(self._config))
+        self.tensors: dict[str, Tensor] = {}
+
+        tied = self._config.tie_word_embeddings or "lm_head.weight" not in self._stored.tensors
+        self._add(EMBEDDING, "output" if tied else "token_embd", _Recipe(["model.embed_tokens.weight"]))
+        if self._config.rope.kind == "llama3":
+            self.tensors[_ROPE_DIVISORS] = Tensor((self._config.head_size // 2,), F32)
+        for layer in range(self.hyper.layers):
+            self._add_layer(layer)
+        self._add("output_norm.weight", "output_norm", _Recipe(["model.norm.weight"]))
+        if not tied:
+            self._add(OUTPUT, "output", _Recipe(["lm_head.weight"]))
+
+    def _add_layer(self, layer: int) -> None:
+        config, prefix = self._config, f"model.layers.{layer}"
+        modules = _ATTENTION | (_HEAD_NORMS if config.architecture.startswith("qwen3") else {})
+        if config.experts:
+            modules["ffn_gate_inp"] = "mlp.gate"
+            self._stored.require(f"{prefix}.mlp.experts.{config.experts - 1}.up_proj.weight")
+            for part in _PROJECTIONS:
+                experts = [f"{prefix}.mlp.experts.{expert}.{part}_proj.weight" for expert in range(config.experts)]
+                self._add(f"blk.{layer}.ffn_{part}_exps.weight", f"ffn_{part}_exps", _Recipe(experts), layer)
+        else:
+            modules |= {f"ffn_{part}": f"mlp.{part}_proj" for part in _PROJECTIONS}
+        for role, module in modules.items():
+            # llama.cpp rotates neighbouring values for Llama, where Transformers pairs the halves of a head.
+            interleave = config.architecture == "llama" and role in ("attn_q", "attn_k")
+            for kind in ("weight", "bias"):
+                source = f"{prefix}.{module}.{kind}"
+                if kind == "weight" or source in self._stored.tensors:
+                    self._add(f"blk.{layer}.{role}.{kind}", role, _Recipe([source], interleave), layer)
+
+    def _add(self, name: str, role: str, recipe: _Recipe, layer: int = 0) -> None:
+        shapes = {self._stored.require(source).shape for source in recipe.sources}
+        shape = shapes.pop()[::-1]
+        if shapes or len(shape) > 2 or (recipe.interleave_heads and shape[-1] % self._config.head_size):
+            raise bad_model(f"The shape of {recipe.sources[0]} does not agree with config.json.")
+        if role.endswith("_exps"):
+            shape += (len(recipe.sources),)
+        self._recipes[name] = recipe
+        self.tensors[name] = Tensor(shape, choose_type(self._mix, role, shape, layer, self.hyper.layers))
+
+    def _read_values(self, name: str, start: int, stop: int) -> NDArray[np.float32]:
+        if name == _ROPE_DIVISORS:
+            return llama3_rope_divisors(self._config)[None]
+        tensor, (sources, interleave_heads) = self.tensors[name], self._recipes[name]
+        if interleave_heads:
+            head = self._config.head_size
+            if len(tensor.shape) == 1:
+                return self._stored.read_rows(sources[0], 0, 1).reshape(-1, 2, head // 2).mT.reshape(1, -1)
+            first = start - start % head
+            heads = self._stored.read_rows(sources[0], first, round_up(stop, head))
+            rows = heads.reshape(-1, 2, head // 2, tensor.shape[0]).swapaxes(1, 2).reshape(heads.shape)
+            return rows[start - first : stop - first]
+        each = tensor.rows // len(sources)
+        pieces = [
+            self._stored.read_rows(sources[index], max(start - index * each, 0), min(stop - index * each, each))
+            for index in range(start // each, (stop - 1) // each + 1)
+        ]
+        return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
+
+    def read_rows(self, name: str, start: int, stop: int) -> bytes:
+        values = self._read_values(name, start, stop)
+        if not np.isfinite(values).all():
+            raise bad_model(f"The checkpoint is damaged: {self._recipes[name].sources[0]} holds NaN or infinity.")
+        return self._quantize(values, self.tensors[name].type)
+
+    def source_bytes(self, name: str) -> int:
+        sources = self._recipes[name].sources if name in self._recipes else ()
+        return sum(self._stored.tensors[source].size for source in sources)
+
+    def vocabulary_files(self) -> dict[str, bytes]:
+        return {name: read_whole(self._files, name) for name in VOCABULARY_FILES if name in self._files.names}
+
+    def sampling_defaults(self) -> dict[str, float]:
+        name = "generation_config.json"
+        advice = parse_json_object(name, read_whole(self._files, name)) if name in self._files.names else {}
+        keys = ("temperature", "top_k", "top_p", "min_p")
+        return {key: advice[key] for key in keys if isinstance(advice.get(key), int | float)}

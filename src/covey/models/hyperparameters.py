@@ -1,0 +1,46 @@
+"""Typed access to a model's GGUF metadata."""
+
+from typing import Any
+
+from covey.errors import bad_model
+from covey.models.gguf_format import Metadata
+
+MAX_LAYERS = 512  # llama.cpp's own limit
+
+
+class Hyperparameters:
+    """Keys are given without the architecture's prefix: `block_count` reads `llama.block_count`."""
+
+    def __init__(self, metadata: Metadata) -> None:
+        self.metadata = metadata
+        named = metadata.get("general.architecture")
+        if named is None or not isinstance(named.data, str):
+            raise bad_model("The file names no architecture, so it is not a model.")
+        self.architecture: str = named.data
+        blocks = self.integer("block_count")
+        # Trailing multi-token-prediction blocks count as blocks but take no part in ordinary decoding.
+        self.layers = blocks - self.integer("nextn_predict_layers", 0)
+        if self.layers < 1 or blocks > MAX_LAYERS:
+            raise bad_model(f"The model claims {self.layers} layers; llama.cpp takes 1 to {MAX_LAYERS}.")
+        self.width = self.integer("embedding_length")
+
+    def key(self, name: str) -> str:
+        return f"{self.architecture}.{name}"
+
+    def get(self, name: str, default: Any = None) -> Any:
+        value = self.metadata.get(self.key(name))
+        return default if value is None else value.data
+
+    def integer(self, name: str, default: int | None = None) -> int:
+        value = self.get(name, default)
+        if not isinstance(value, int) or value < 0:
+            raise bad_model(f"The model's {self.key(name)} is missing or not a whole number.")
+        return value
+
+    def per_layer(self, name: str, default: int = 0) -> list[int]:
+        value = self.get(name)
+        if not isinstance(value, list):
+            return [self.integer(name, default)] * self.layers
+        if len(value) < self.layers:
+            raise bad_model(f"The model's {self.key(name)} has {len(value)} entries for {self.layers} layers.")
+        return [int(item) for item in value[: self.layers]]

@@ -1,0 +1,82 @@
+"""Reads safetensors files by byte range."""
+
+import math
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Annotated, NamedTuple
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from covey.errors import bad_model
+from covey.models.files import Files, parse_json_object, require_length
+
+MAX_HEADER_BYTES = 100_000_000  # the format's own limit
+_VALUE_BYTES = {"F32": 4, "F16": 2, "BF16": 2}
+_Count = Annotated[int, msgspec.Meta(ge=0)]
+
+
+class _Entry(msgspec.Struct):
+    dtype: str
+    shape: tuple[_Count, ...]
+    data_offsets: tuple[_Count, _Count]
+
+
+class StoredTensor(NamedTuple):
+    file: str
+    dtype: str
+    shape: tuple[int, ...]  # the row length comes last
+    offset: int
+    size: int
+
+
+def _read_header(files: Files, name: str) -> dict[str, StoredTensor]:
+    require_length(files, name, 8)
+    length = int.from_bytes(files.read(name, 0, 8), "little")
+    if length > MAX_HEADER_BYTES:
+        raise bad_model(f"{name} is not a safetensors file. (A clone made without git-lfs holds only pointers.)")
+    require_length(files, name, 8 + length)
+    header = parse_json_object(f"The header of {name}", files.read(name, 8, length))
+    header.pop("__metadata__", None)
+    try:
+        entries = msgspec.convert(header, dict[str, _Entry])
+    except msgspec.ValidationError as error:
+        raise bad_model(f"The header of {name} is damaged: {error}.") from error
+    tensors = {}
+    for key, entry in entries.items():
+        start, end = entry.data_offsets
+        if entry.dtype in _VALUE_BYTES and end - start != math.prod(entry.shape) * _VALUE_BYTES[entry.dtype]:
+            raise bad_model(f"The header of {name} is damaged: the size of {key} does not match its shape.")
+        tensors[key] = StoredTensor(name, entry.dtype, entry.shape, 8 + length + start, end - start)
+    require_length(files, name, max((tensor.offset + tensor.size for tensor in tensors.values()), default=0))
+    return tensors
+
+
+class Safetensors:
+    def __init__(self, files: Files, parts: Sequence[str]) -> None:
+        self._files = files
+        with ThreadPoolExecutor(8) as pool:
+            headers = list(pool.map(lambda part: _read_header(files, part), parts))
+        self.tensors = {name: tensor for header in headers for name, tensor in header.items()}
+
+    def require(self, name: str) -> StoredTensor:
+        tensor = self.tensors.get(name)
+        if tensor is None:
+            raise bad_model(f"The checkpoint lacks the tensor {name}.")
+        if tensor.dtype not in _VALUE_BYTES:
+            raise bad_model(f"{name} is stored as {tensor.dtype}; covey imports F32, F16 and BF16. Use a GGUF file.")
+        if not tensor.shape or 0 in tensor.shape:
+            raise bad_model(f"The checkpoint's tensor {name} is empty.")
+        return tensor
+
+    def read_rows(self, name: str, start: int, stop: int) -> NDArray[np.float32]:
+        tensor = self.tensors[name]
+        row_bytes = tensor.shape[-1] * _VALUE_BYTES[tensor.dtype]
+        data = self._files.read(tensor.file, tensor.offset + start * row_bytes, (stop - start) * row_bytes)
+        values: NDArray[np.float32]
+        if tensor.dtype == "BF16":
+            values = np.left_shift(np.frombuffer(data, "<u2"), 16, dtype=np.uint32).view(np.float32)
+        else:
+            values = np.frombuffer(data, "<f2" if tensor.dtype == "F16" else "<f4").astype(np.float32, copy=False)
+        return values.reshape(stop - start, -1)

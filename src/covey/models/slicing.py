@@ -1,0 +1,156 @@
+"""Describes the files of a shard: an ordinary GGUF model of some layers, renumbered from 0."""
+
+import math
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from covey.models import families
+from covey.models.checkpoint import EMBEDDING, OUTPUT, Checkpoint, split_layer_name
+from covey.models.ggml_types import F16, TYPES, Tensor
+from covey.models.gguf_format import BOOL, FLOAT32, INT32, STRING, UINT32, Metadata, Value
+from covey.models.hyperparameters import Hyperparameters
+
+WEIGHTS_FILE, EMBEDDINGS_FILE = "weights.gguf", "embeddings.gguf"
+EMBEDDING_SCALE = "covey.embedding_scale"
+PLACEHOLDER_VOCABULARY = 32
+_PER_LAYER_KEYS = (
+    "feed_forward_length",
+    "expert_feed_forward_length",
+    "expert_used_count",
+    "attention.head_count",
+    "attention.head_count_kv",
+)
+
+
+class Shard(Struct, frozen=True):
+    """Layers [start, end) of a model with `layers` in all."""
+
+    start: int
+    end: int
+    layers: int
+
+    @property
+    def is_first(self) -> bool:
+        return self.start == 0
+
+    @property
+    def is_lead(self) -> bool:
+        return self.end == self.layers
+
+    @property
+    def is_whole(self) -> bool:
+        return self.is_first and self.is_lead
+
+    @property
+    def name(self) -> str:
+        return f"layers-{self.start}-{self.end}"
+
+
+class Piece(NamedTuple):
+    """One tensor of a shard's file."""
+
+    tensor: Tensor
+    source: str | None  # the checkpoint's tensor; None for a placeholder, left as zeros
+    scale: float = 1.0
+
+
+class FilePlan(NamedTuple):
+    metadata: Metadata
+    pieces: dict[str, Piece]
+
+
+def placeholder_table(width: int, rows: int) -> Tensor:
+    """llama.cpp wants an embedding table even where no token is looked up. This is the smallest it accepts."""
+    smallest = (TYPES[name] for name in ("Q1_0", "Q2_0", "Q4_0") if width % TYPES[name].block_values == 0)
+    return Tensor((width, rows), next(smallest, F16))
+
+
+def _family_settings(checkpoint: Checkpoint) -> dict[str, Value]:
+    """Writes out what llama.cpp would otherwise guess from the whole model's depth, or would refuse."""
+    hyper = checkpoint.hyper
+    settings = {}
+    if hyper.architecture == "deepseek2":
+        if "blk.0.attn_q_a.weight" not in checkpoint.tensors:
+            settings["attention.q_lora_rank"] = Value(UINT32, 0)
+        if not hyper.get("expert_gating_func"):
+            is_glm_lite = hyper.layers in (47, 48) and checkpoint.tensors[EMBEDDING].rows == 154880
+            softmax, sigmoid = 1, 2
+            settings["expert_gating_func"] = Value(UINT32, sigmoid if is_glm_lite else softmax)
+    if hyper.architecture == "glm4moe" and not all(hyper.get("rope.dimension_sections", [0])[:2]):
+        # It takes hidden states only with sectioned RoPE. Sections that cover every pair change nothing for text.
+        pairs = hyper.integer("rope.dimension_count", _head_size(hyper)) // 2
+        settings["rope.dimension_sections"] = Value(INT32, [pairs - 1, 1, 0, 0])
+    return settings
+
+
+def _head_size(hyper: Hyperparameters) -> int:
+    return hyper.integer("attention.key_length", hyper.width // max(1, hyper.per_layer("attention.head_count")[0]))
+
+
+def _shard_metadata(checkpoint: Checkpoint, shard: Shard, vocabulary: int) -> Metadata:
+    hyper, span = checkpoint.hyper, slice(shard.start, shard.end)
+    family, depth = families.family_of(hyper), shard.end - shard.start
+    settings = {"block_count": Value(UINT32, depth), "vocab_size": Value(UINT32, vocabulary)}
+    if hyper.get("nextn_predict_layers"):
+        settings["nextn_predict_layers"] = Value(UINT32, 0)
+    if dense := hyper.integer("leading_dense_block_count", 0):
+        settings["leading_dense_block_count"] = Value(UINT32, min(depth, max(0, dense - shard.start)))
+    for key in _PER_LAYER_KEYS:
+        if isinstance(hyper.get(key), list):
+            settings[key] = Value(UINT32, hyper.per_layer(key)[span])
+    if family.window_period:
+        settings[families.WINDOW_PATTERN] = Value(BOOL, families.window_layers(hyper)[span])
+    if family.recurrent_period:
+        settings[families.RECURRENT_LAYERS] = Value(BOOL, families.recurrent_layers(hyper)[span])
+    if not shard.is_whole:
+        settings |= _family_settings(checkpoint)
+    return {
+        **{key: value for key, value in hyper.metadata.items() if not key.startswith("tokenizer.")},
+        "tokenizer.ggml.model": Value(STRING, "none"),
+        **{hyper.key(key): value for key, value in settings.items()},
+    }
+
+
+def _layer_pieces(checkpoint: Checkpoint, shard: Shard) -> dict[str, Piece]:
+    hyper, tensors = checkpoint.hyper, checkpoint.tensors
+    pieces = {name: Piece(tensors[name], name) for name in families.ROPE_TABLES if name in tensors}
+    if hyper.architecture == "gemma4" and all(families.window_layers(hyper)[shard.start : shard.end]):
+        pieces.clear()  # only its full-attention layers claim the table, and an unclaimed tensor fails the load
+
+    query_scale = 1.0
+    if hyper.architecture == "gemma3" and hyper.layers == families.GEMMA3_27B_LAYERS and not shard.is_whole:
+        # llama.cpp picks this variant's attention scale by depth, so a slice carries it in the query norm.
+        query_scale = math.sqrt(_head_size(hyper) / (hyper.width // hyper.per_layer("attention.head_count")[0]))
+    for name, tensor in tensors.items():
+        if (parts := split_layer_name(name)) and shard.start <= parts[0] < shard.end:
+            layer, suffix = parts
+            scale = query_scale if suffix == "attn_q_norm.weight" else 1.0
+            pieces[f"blk.{layer - shard.start}.{suffix}"] = Piece(tensor, name, scale)
+    return pieces
+
+
+def plan_shard(checkpoint: Checkpoint, shard: Shard) -> dict[str, FilePlan]:
+    hyper, tensors = checkpoint.hyper, checkpoint.tensors
+    everything = {name: Piece(tensor, name) for name, tensor in tensors.items()}
+    if families.why_unsplittable(checkpoint):
+        assert shard.is_whole
+        return {WEIGHTS_FILE: FilePlan(hyper.metadata, everything)}
+
+    vocabulary = tensors[EMBEDDING].rows if shard.is_lead else PLACEHOLDER_VOCABULARY
+    head = {name: piece for name, piece in everything.items() if name.startswith("output")}
+    table = Piece(placeholder_table(hyper.width, vocabulary), None)
+    if shard.is_whole:
+        head[EMBEDDING] = everything[EMBEDDING]
+    elif shard.is_lead:
+        head |= {EMBEDDING: table, OUTPUT: everything.get(OUTPUT, everything[EMBEDDING])}
+    else:
+        norm = Piece(Tensor((hyper.width,), TYPES["F32"]), None)
+        head = {EMBEDDING: table, "output_norm.weight": norm, OUTPUT: Piece(Tensor(table.tensor.shape, F16), None)}
+
+    weights = FilePlan(_shard_metadata(checkpoint, shard, vocabulary), _layer_pieces(checkpoint, shard) | head)
+    files = {WEIGHTS_FILE: weights}
+    if shard.is_first and not shard.is_lead:
+        scale = math.sqrt(hyper.width) if families.family_of(hyper).scales_embeddings else 1.0
+        files[EMBEDDINGS_FILE] = FilePlan({EMBEDDING_SCALE: Value(FLOAT32, scale)}, {EMBEDDING: everything[EMBEDDING]})
+    return files

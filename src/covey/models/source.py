@@ -1,0 +1,133 @@
+"""Picks a model's files and pins them, so that every node reads the same bytes."""
+
+import hashlib
+import re
+from collections.abc import Sequence
+
+import msgspec
+from msgspec import Struct
+
+from covey.errors import CoveyError, Fault, bad_model
+from covey.models.checkpoint import Checkpoint, GgufCheckpoint
+from covey.models.files import Files, parse_json_object, read_whole
+from covey.models.gguf_format import read_header
+from covey.models.hf_import import VOCABULARY_FILES, ImportedCheckpoint
+from covey.models.ids import ModelId
+from covey.models.quantization import DEFAULT_IMPORT, FILE_TYPES, IMPORT_TYPES, Quantizer
+
+DEFAULT_GGUF = "Q4_K_M"
+_GGUF_NAME = re.compile(r"(.+?)(?:-\d{5}-of-(\d{5}))?\.gguf", re.IGNORECASE | re.DOTALL)
+_SAFETENSORS_INDEX = "model.safetensors.index.json"
+
+
+class HubOrigin(Struct, frozen=True, tag=True):
+    repo: str
+    revision: str
+
+
+class LocalOrigin(Struct, frozen=True, tag=True):
+    name: str
+    holder: str  # a node that has the files, for nodes without an equal copy
+    fingerprint: str
+    stamp: str
+
+
+class Selection(Struct, frozen=True):
+    parts: tuple[str, ...]
+    import_type: str | None = None  # set for safetensors
+
+    def files_read(self, files: Files) -> list[str]:
+        extras = [name for name in VOCABULARY_FILES if name in files.names] if self.import_type else []
+        return [*self.parts, *extras]
+
+
+class Source(Struct, frozen=True):
+    origin: HubOrigin | LocalOrigin
+    selection: Selection
+
+    @property
+    def key(self) -> str:
+        """The name of the model's folder in the store. Part of the store's format."""
+        origin = self.origin
+        if isinstance(origin, HubOrigin):
+            name, version = origin.repo, origin.revision
+        else:
+            name, version = f"local/{origin.name}", f"{origin.fingerprint} {origin.stamp}"
+        identity = msgspec.json.encode([name, version, self.selection.parts, self.selection.import_type])
+        readable = re.sub(r"[^\w.-]", "-", name, flags=re.ASCII)[:80]
+        return f"{readable}-{hashlib.sha256(identity).hexdigest()[:16]}"
+
+
+def gguf_stem(name: str) -> str | None:
+    """A GGUF file's name without its part number and extension."""
+    match = _GGUF_NAME.fullmatch(name)
+    return match[1] if match else None
+
+
+def _gguf_models(names: Sequence[str]) -> dict[str, list[str]]:
+    models: dict[str, list[str]] = {}
+    for name in sorted(names):
+        if (stem := gguf_stem(name)) and not re.search(r"mmproj|imatrix$", stem.rpartition("/")[2], re.IGNORECASE):
+            numbered = len(name) > len(f"{stem}.gguf")
+            # A repository may hold one model both whole and in parts.
+            models.setdefault(f"{stem}-of-{name[-10:-5]}" if numbered else stem, []).append(name)
+    return models
+
+
+def _complete(parts: list[str]) -> Selection:
+    match = _GGUF_NAME.fullmatch(parts[0])
+    if match and match[2] and int(match[2]) != len(parts):
+        raise bad_model(f"{match[1]} comes in {int(match[2])} parts, but {len(parts)} are here.")
+    return Selection(tuple(parts))
+
+
+def _pick_gguf(files: Files, models: dict[str, list[str]], tag: str | None) -> Selection | None:
+    word = re.compile(rf"(?<![A-Z0-9]){re.escape(tag or DEFAULT_GGUF)}(?![A-Z0-9_])", re.IGNORECASE)
+    matches = sorted((name for name in models if word.search(name)), key=len)
+    if matches:
+        return _complete(models[matches[0]])
+    if len(models) == 1:
+        only = _complete(*models.values())
+        if tag is None:
+            return only
+        file_type = read_header(files, only.parts[0]).metadata.get("general.file_type")
+        if file_type and isinstance(file_type.data, int) and FILE_TYPES.get(file_type.data) == tag:
+            return only
+    return None
+
+
+def _safetensors_parts(files: Files) -> tuple[str, ...]:
+    if "model.safetensors" in files.names:
+        return ("model.safetensors",)
+    if _SAFETENSORS_INDEX not in files.names:
+        return ()
+    weight_map = parse_json_object(_SAFETENSORS_INDEX, read_whole(files, _SAFETENSORS_INDEX)).get("weight_map")
+    if not isinstance(weight_map, dict) or not weight_map:
+        raise bad_model(f"{_SAFETENSORS_INDEX} has no weight_map.")
+    parts = sorted({str(part) for part in weight_map.values()})
+    if missing := [part for part in parts if part not in files.names]:
+        raise bad_model(f"The checkpoint is incomplete: {missing[0]} is missing.")
+    return tuple(parts)
+
+
+def select_files(model: ModelId, files: Files) -> Selection:
+    models = _gguf_models(files.names)
+    if picked := _pick_gguf(files, models, model.tag):
+        return picked
+    if parts := _safetensors_parts(files):
+        if model.tag and model.tag not in IMPORT_TYPES:
+            raise CoveyError(f"Cannot import {model.name} as {model.tag}. Choose from {', '.join(IMPORT_TYPES)}.")
+        return Selection(parts, model.tag or DEFAULT_IMPORT)
+    if models:
+        raise CoveyError(
+            f"{model.name} has no {model.tag or DEFAULT_GGUF} file. End the id in :QUANT to pick one of: "
+            f"{', '.join(list(models)[:30])}.",
+            Fault.MODEL_NOT_FOUND,
+        )
+    raise CoveyError(f"{model.name} holds neither GGUF files nor a safetensors checkpoint.", Fault.MODEL_NOT_FOUND)
+
+
+def open_checkpoint(files: Files, selection: Selection, quantize: Quantizer) -> Checkpoint:
+    if selection.import_type:
+        return ImportedCheckpoint(files, selection.parts, selection.import_type, quantize)
+    return GgufCheckpoint(files, selection.parts)
