@@ -1,0 +1,1 @@
+"""Zenoh sessions, the cluster's certificates, and typed topics and queries."""

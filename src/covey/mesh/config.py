@@ -1,0 +1,86 @@
+"""How a process joins the mesh, and the Zenoh settings that follow."""
+
+from base64 import b64encode
+from typing import Any
+
+from msgspec import Struct
+
+DISCOVERY_GROUP = "224.0.0.224:52413"
+LEASE_MILLISECONDS = 5000
+_ALL_MESSAGES = (
+    "put",
+    "delete",
+    "declare_subscriber",
+    "query",
+    "reply",
+    "declare_queryable",
+    "liveliness_token",
+    "liveliness_query",
+    "declare_liveliness_subscriber",
+)
+
+
+class Credentials(Struct, frozen=True):
+    authority: bytes
+    certificate: bytes
+    private_key: bytes
+    member_name: str
+
+    def __repr__(self) -> str:
+        return "Credentials(...)"
+
+
+class MeshConfig(Struct, frozen=True, kw_only=True):
+    credentials: Credentials | None  # without them, the caller keeps to loopback
+    host: str
+    port: int
+    peers: tuple[str, ...] = ()  # HOST:PORT
+    discovery: bool = False
+    gossip: bool = False  # also connect to the peers of peers
+
+
+def host_port(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def _tls_settings(credentials: Credentials) -> dict[str, Any]:
+    certificate, key = b64encode(credentials.certificate).decode(), b64encode(credentials.private_key).decode()
+    rule = {"id": "all", "permission": "allow", "flows": ["ingress", "egress"], "key_exprs": ["**"]}
+    return {
+        "transport/link/tls": {
+            "enable_mtls": True,
+            "verify_name_on_connect": False,  # home addresses change; the authority is what counts
+            "root_ca_certificate_base64": b64encode(credentials.authority).decode(),
+            "listen_certificate_base64": certificate,
+            "listen_private_key_base64": key,
+            "connect_certificate_base64": certificate,
+            "connect_private_key_base64": key,
+        },
+        # When it dials, Zenoh trusts the web's public authorities as well as ours, so anyone with a website could
+        # answer a discovery probe. They do not issue names like the member name, and no other name gets a message.
+        "access_control": {
+            "enabled": True,
+            "default_permission": "deny",
+            "rules": [{**rule, "messages": _ALL_MESSAGES}],
+            "subjects": [{"id": "members", "cert_common_names": [credentials.member_name]}],
+            "policies": [{"rules": ["all"], "subjects": ["members"]}],
+        },
+    }
+
+
+def zenoh_settings(config: MeshConfig) -> dict[str, Any]:
+    scheme = "tls" if config.credentials else "tcp"
+    return {
+        "mode": "peer",
+        "listen/endpoints": [f"{scheme}/{host_port(config.host, config.port)}"],
+        "connect/endpoints": [f"{scheme}/{peer}" for peer in config.peers],
+        "connect/retry": {"period_init_ms": 200, "period_max_ms": 2000, "period_increase_factor": 2},
+        "open/return_conditions": {"connect_scouted": False, "declares": False},
+        "scouting/multicast/enabled": config.discovery and config.credentials is not None,
+        "scouting/multicast/address": DISCOVERY_GROUP,
+        "scouting/gossip/enabled": config.gossip,
+        "transport/link/protocols": [scheme],
+        "transport/link/tx/lease": LEASE_MILLISECONDS,
+        "transport/shared_memory/enabled": False,
+        **(_tls_settings(config.credentials) if config.credentials else {}),
+    }

@@ -1,0 +1,34 @@
+"""Typed names for what travels on the mesh."""
+
+from typing import Any, Generic, TypeVar
+
+import msgspec
+
+# Raise it whenever a message changes. Nodes of different versions see each other's presence and nothing else.
+PROTOCOL_VERSION = 1
+
+Message = TypeVar("Message")
+Answer = TypeVar("Answer")
+
+
+class Topic(Generic[Message]):
+    """One-way messages, in order from each sender. `shape` is `Message`, for decoding."""
+
+    def __init__(self, name: str, shape: Any) -> None:
+        self._name = name
+        self._decoder = msgspec.msgpack.Decoder(shape)
+
+    def key(self, address: str) -> str:
+        return f"covey/v{PROTOCOL_VERSION}/{self._name}/{address}"
+
+    def decode(self, data: bytes) -> Message:
+        message: Message = self._decoder.decode(data)
+        return message
+
+
+class Service(Topic[Message], Generic[Message, Answer]):
+    """A question to one address, and its answer."""
+
+    def __init__(self, name: str, question: type[Message] | None, answer: type[Answer]) -> None:
+        super().__init__(name, question)
+        self.answers = Topic[Answer](name, answer)
