@@ -1,0 +1,1 @@
+"""The internal request and reply types, chat templates and tokenizers."""

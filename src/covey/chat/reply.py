@@ -1,0 +1,42 @@
+"""The events of one reply. `Accepted` comes first, and `Finished` or a `Failure` last."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from covey.errors import Failure
+
+FinishReason = Literal["stop", "length"]
+
+
+class Accepted(Struct, frozen=True, tag=True):
+    prompt_tokens: int
+
+
+class PromptProgress(Struct, frozen=True, tag=True):
+    processed_tokens: int
+    total_tokens: int
+
+
+class Text(Struct, frozen=True, tag=True):
+    text: str  # whole characters only
+
+
+class Finished(Struct, frozen=True, tag=True):
+    reason: FinishReason
+    prompt_tokens: int
+    completion_tokens: int
+    prompt_seconds: float  # from the first prompt chunk to the first token
+    generation_seconds: float  # from the first token to the last
+    peak_memory: int = 0  # the lead's
+
+    @property
+    def prompt_rate(self) -> float:
+        return self.prompt_tokens / self.prompt_seconds if self.prompt_seconds else 0.0
+
+    @property
+    def generation_rate(self) -> float:
+        return (self.completion_tokens - 1) / self.generation_seconds if self.generation_seconds else 0.0
+
+
+ReplyEvent = Accepted | PromptProgress | Text | Finished | Failure

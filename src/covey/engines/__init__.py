@@ -1,0 +1,1 @@
+"""The Stage protocol and its implementations."""

@@ -1,0 +1,1 @@
+"""Stages on unmodified llama.cpp. All of covey's native calls are here."""

@@ -1,0 +1,54 @@
+"""A reusable `llama_batch`, filled through numpy."""
+
+import ctypes
+from collections.abc import Sequence
+from typing import Any
+
+import llama_cpp
+import numpy as np
+
+from covey.engines.stage import Rows, Span
+from covey.models.capacity import Capacity
+
+
+def _pointer(array: Rows, item: Any) -> Any:
+    return array.ctypes.data_as(ctypes.POINTER(item))
+
+
+class BatchBuffer:
+    def __init__(self, capacity: Capacity, width: int | None, sectioned_rope: bool) -> None:
+        """Takes hidden states of `width`, or token ids if that is None."""
+        size = capacity.batch_rows
+        self._sectioned = sectioned_rope and width is not None
+        self._inputs: Rows = np.empty(size, np.int32) if width is None else np.empty((size, width), np.float32)
+        self._counting = np.arange(size, dtype=np.int32)  # also the sequence ids that rows point at
+        self._counting_address = self._counting.ctypes.data
+        self._positions = np.empty(4 * size, np.int32)
+        self._ones = np.ones(size, np.int32)
+        self._sequence_pointers = np.empty(size, np.uintp)
+        self._outputs = np.empty(size, np.int8)
+        self._batch = llama_cpp.llama_batch(
+            token=_pointer(self._inputs, ctypes.c_int32) if width is None else None,
+            embd=None if width is None else _pointer(self._inputs, ctypes.c_float),
+            pos=_pointer(self._positions, ctypes.c_int32),
+            n_seq_id=_pointer(self._ones, ctypes.c_int32),
+            seq_id=_pointer(self._sequence_pointers, ctypes.POINTER(ctypes.c_int32)),
+            logits=_pointer(self._outputs, ctypes.c_int8),
+        )
+
+    def fill(self, spans: Sequence[Span], rows: Rows, output_all: bool) -> llama_cpp.llama_batch:
+        count = len(rows)
+        self._inputs[:count] = rows
+        self._outputs[:count] = output_all
+        end = 0
+        for span in spans:
+            start, end = end, end + span.rows
+            np.add(self._counting[: span.rows], span.position, out=self._positions[start:end])
+            self._sequence_pointers[start:end] = self._counting_address + 4 * span.sequence
+            self._outputs[end - span.outputs : end] = 1
+        if self._sectioned:
+            # Four positions a row, section by section: text is [p, p, p, 0].
+            sections = self._positions[: 4 * count].reshape(4, count)
+            sections[1:3], sections[3] = sections[0], 0
+        self._batch.n_tokens = count
+        return self._batch

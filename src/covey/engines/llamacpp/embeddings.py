@@ -1,0 +1,30 @@
+"""The first stage's token embeddings, looked up outside llama.cpp so that the table stays on disk."""
+
+import os
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from covey.engines.llamacpp.ggml import dequantize
+from covey.models.checkpoint import EMBEDDING
+from covey.models.files import LocalFiles
+from covey.models.gguf_format import read_header
+from covey.models.slicing import EMBEDDING_SCALE
+
+
+class EmbeddingTable:
+    def __init__(self, path: Path) -> None:
+        header = read_header(LocalFiles({path.name: path}), path.name)
+        self._tensor, self._offset = header.tensors[EMBEDDING], header.offsets[EMBEDDING]
+        self._scale = np.float32(header.metadata[EMBEDDING_SCALE].data)
+        self._file = path.open("rb", buffering=0)
+
+    def look_up(self, tokens: NDArray[np.int32]) -> NDArray[np.float32]:
+        size, descriptor = self._tensor.row_bytes, self._file.fileno()
+        data = b"".join([os.pread(descriptor, size, self._offset + token * size) for token in tokens.tolist()])
+        rows = dequantize(data, self._tensor.type).reshape(len(tokens), -1)
+        return rows if self._scale == 1 else rows * self._scale
+
+    def close(self) -> None:
+        self._file.close()

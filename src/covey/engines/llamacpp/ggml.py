@@ -1,0 +1,58 @@
+"""ggml's quantisers. They load without llama.cpp and its GPU back ends, so the node itself can use them."""
+
+import ctypes
+import functools
+import importlib.util
+import sys
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from covey.models.ggml_types import F32, GgmlType, Tensor
+
+
+class TypeTraits(ctypes.Structure):
+    _fields_ = (
+        ("name", ctypes.c_char_p),
+        ("block_values", ctypes.c_int64),
+        ("interleave", ctypes.c_int64),
+        ("block_bytes", ctypes.c_size_t),
+        ("is_quantized", ctypes.c_bool),
+        ("to_float", ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_void_p, ctypes.c_int64)),
+    )
+
+
+@functools.cache
+def _library() -> ctypes.CDLL:
+    package = importlib.util.find_spec("llama_cpp")
+    assert package and package.origin
+    name = "libggml-base.dylib" if sys.platform == "darwin" else "libggml-base.so"
+    library = ctypes.CDLL(str(Path(package.origin).parent / "lib" / name))
+    pointer, count = ctypes.c_void_p, ctypes.c_int64
+    library.ggml_quantize_chunk.argtypes = (ctypes.c_int, pointer, pointer, count, count, count, pointer)
+    library.ggml_quantize_chunk.restype = ctypes.c_size_t
+    library.ggml_get_type_traits.restype = ctypes.POINTER(TypeTraits)
+    return library
+
+
+@functools.cache
+def type_traits(ggml_type: GgmlType) -> TypeTraits:
+    traits: TypeTraits = _library().ggml_get_type_traits(ggml_type.id).contents
+    return traits
+
+
+def quantize(values: NDArray[np.float32], ggml_type: GgmlType) -> bytes:
+    values = np.ascontiguousarray(values, np.float32)
+    rows, width = values.shape
+    result = np.empty(Tensor((width, rows), ggml_type).size, np.uint8)
+    _library().ggml_quantize_chunk(ggml_type.id, values.ctypes.data, result.ctypes.data, 0, rows, width, None)
+    return result.tobytes()
+
+
+def dequantize(data: bytes, ggml_type: GgmlType) -> NDArray[np.float32]:
+    if ggml_type == F32:
+        return np.frombuffer(data, np.float32).copy()
+    values = np.empty(len(data) // ggml_type.block_bytes * ggml_type.block_values, np.float32)
+    type_traits(ggml_type).to_float(data, values.ctypes.data, values.size)
+    return values

@@ -1,0 +1,100 @@
+"""One shard on llama.cpp."""
+
+import ctypes
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import llama_cpp
+import numpy as np
+from numpy.typing import NDArray
+
+from covey.engines.llamacpp.batch import BatchBuffer
+from covey.engines.llamacpp.embeddings import EmbeddingTable
+from covey.engines.llamacpp.loading import create_context, load_model
+from covey.engines.llamacpp.taps import HiddenStateTap
+from covey.engines.stage import Rows, Span
+from covey.hardware.devices import Offload
+from covey.models.capacity import Capacity
+from covey.models.slicing import EMBEDDINGS_FILE, Shard
+
+_SECTIONED_ROPE = (llama_cpp.LLAMA_ROPE_TYPE_MROPE, llama_cpp.LLAMA_ROPE_TYPE_IMROPE)
+
+
+class LlamaStage:
+    def __init__(
+        self,
+        weights: Sequence[Path],
+        shard: Shard,
+        capacity: Capacity,
+        threads: int,
+        offload: Offload,
+        progress: Callable[[float], None] = lambda fraction: None,
+    ) -> None:
+        self._shard = shard
+        self._model = model = load_model(weights, offload, progress)
+        self._width = llama_cpp.llama_model_n_embd(model)
+        self._vocabulary = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(model))
+        self._is_hybrid = llama_cpp.llama_model_is_hybrid(model)
+        self._tap = None if shard.is_lead else HiddenStateTap(shard.end - shard.start, capacity.batch_rows, self._width)
+        outputs = capacity.outputs if shard.is_lead else capacity.batch_rows
+        self._context = create_context(model, capacity, threads, outputs, self._tap.callback if self._tap else None)
+        self._memory = llama_cpp.llama_get_memory(self._context)
+        sectioned = llama_cpp.llama_model_rope_type(model) in _SECTIONED_ROPE
+        self._batch = BatchBuffer(capacity, None if shard.is_whole else self._width, sectioned)
+        looks_up = shard.is_first and not shard.is_whole
+        self._embeddings = EmbeddingTable(weights[0].with_name(EMBEDDINGS_FILE)) if looks_up else None
+
+    def run(self, spans: Sequence[Span], rows: Rows) -> NDArray[np.float32]:
+        if self._embeddings:
+            rows = self._embeddings.look_up(rows)
+        if self._tap is None:
+            self._decode(spans, rows)
+            return self._logits(sum(span.outputs for span in spans))
+        if self._is_hybrid and len({span.rows for span in spans}) > 1:
+            return self._run_by_length(spans, rows, self._tap)
+        self._decode(spans, rows)
+        return self._tap.take(len(rows))
+
+    def _decode(self, spans: Sequence[Span], rows: Rows) -> None:
+        # The last layer drops every row that is not an output.
+        batch = self._batch.fill(spans, rows, output_all=not self._shard.is_lead)
+        if status := llama_cpp.llama_decode(self._context, batch):
+            raise RuntimeError(f"llama.cpp could not compute a batch (status {status})")
+
+    def _logits(self, count: int) -> NDArray[np.float32]:
+        if count == 0:
+            return np.empty((0, self._vocabulary), np.float32)
+        address = ctypes.addressof(llama_cpp.llama_get_logits(self._context).contents)
+        values = (ctypes.c_float * (count * self._vocabulary)).from_address(address)
+        return np.frombuffer(values, np.float32).reshape(count, -1)
+
+    def _run_by_length(self, spans: Sequence[Span], rows: Rows, tap: HiddenStateTap) -> NDArray[np.float32]:
+        """llama.cpp would regroup spans of unlike lengths for recurrent layers, and the tap would see them shuffled."""
+        groups = defaultdict[int, list[tuple[Span, int]]](list)
+        start = 0
+        for span in spans:
+            groups[span.rows].append((span, start))
+            start += span.rows
+        hidden = np.empty_like(rows)
+        for length, members in groups.items():
+            places = np.concatenate([np.arange(start, start + length) for _, start in members])
+            self._decode([span for span, _ in members], rows[places])
+            hidden[places] = tap.take(len(places))
+        return hidden
+
+    def truncate(self, sequence: int, length: int) -> None:
+        assert self._memory
+        if not llama_cpp.llama_memory_seq_rm(self._memory, sequence, length, -1):
+            raise RuntimeError(f"llama.cpp cannot cut a sequence back to {length} tokens")
+
+    def warm_up(self) -> None:
+        rows = np.zeros(1, np.int32) if self._shard.is_first else np.ones((1, self._width), np.float32)
+        self.run([Span(0, 0, 1, 1)], rows)
+        self.truncate(0, 0)
+
+    def close(self) -> None:
+        llama_cpp.llama_free(self._context)
+        llama_cpp.llama_model_free(self._model)
+        if self._embeddings:
+            self._embeddings.close()

@@ -1,0 +1,63 @@
+"""The tokenizer inside a GGUF file."""
+
+import codecs
+import ctypes
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import llama_cpp
+
+from covey.chat.tokenizer import ChatFormat
+from covey.engines.llamacpp.loading import load_file
+from covey.errors import bad_model
+
+
+class GgufTokenizer:
+    def __init__(self, paths: Sequence[Path]) -> None:
+        parameters = llama_cpp.llama_model_default_params()
+        parameters.vocab_only = True
+        model = load_file(paths, parameters)
+        vocabulary = llama_cpp.llama_model_get_vocab(model)
+        if not vocabulary or llama_cpp.llama_vocab_type(vocabulary) == llama_cpp.LLAMA_VOCAB_TYPE_NONE:
+            raise bad_model("The model's file holds no tokenizer.")
+        self._vocabulary = vocabulary
+
+        tokens = range(llama_cpp.llama_vocab_n_tokens(vocabulary))
+        bos, eos = llama_cpp.llama_vocab_bos(vocabulary), llama_cpp.llama_vocab_eos(vocabulary)
+        count = ctypes.c_int32()
+        suppressed = llama_cpp.llama_vocab_get_suppress_tokens(vocabulary, ctypes.pointer(count))
+        template = llama_cpp.llama_model_chat_template(model, None)
+        special = llama_cpp.LLAMA_TOKEN_ATTR_CONTROL | llama_cpp.LLAMA_TOKEN_ATTR_UNKNOWN
+        self.format = ChatFormat(
+            template=template.decode(errors="replace") if template else None,
+            template_tokens={"bos_token": self._spelling(bos), "eos_token": self._spelling(eos)},
+            special_tokens={
+                self._spelling(token): token
+                for token in tokens
+                if llama_cpp.llama_vocab_get_attr(vocabulary, token) & special
+            },
+            stop_tokens=frozenset(token for token in tokens if llama_cpp.llama_vocab_is_eog(vocabulary, token)),
+            suppressed_tokens=tuple(suppressed[: count.value]) if suppressed else (),
+            leading_token=bos if llama_cpp.llama_vocab_get_add_bos(vocabulary) and bos >= 0 else None,
+        )
+
+    def _spelling(self, token: int) -> str:
+        return llama_cpp.llama_vocab_get_text(self._vocabulary, token).decode(errors="replace") if token >= 0 else ""
+
+    def encode(self, text: str, parse_special: bool) -> list[int]:
+        data = text.encode()
+        tokens = (llama_cpp.llama_token * (len(data) + 8))()
+        count = llama_cpp.llama_tokenize(self._vocabulary, data, len(data), tokens, len(tokens), False, parse_special)
+        if count < 0:  # normalising made the text longer
+            tokens = (llama_cpp.llama_token * -count)()
+            count = llama_cpp.llama_tokenize(self._vocabulary, data, len(data), tokens, -count, False, parse_special)
+        return list(tokens[:count])
+
+    def _piece(self, token: int, room: int = 64) -> bytes:
+        buffer = ctypes.create_string_buffer(room)
+        size = llama_cpp.llama_token_to_piece(self._vocabulary, token, buffer, room, 0, False)
+        return buffer.raw[:size] if size >= 0 else self._piece(token, -size)
+
+    def decoder(self) -> Callable[[int], str]:
+        utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        return lambda token: utf8.decode(self._piece(token))

@@ -1,0 +1,39 @@
+"""The runner's end of the socket to its node."""
+
+import os
+import queue
+import socket
+import threading
+
+import msgspec
+
+from covey.cluster.reports import RunnerStatus
+from covey.runner.protocol import LENGTH_BYTES, FromRunner, StatusChanged, ToRunner, frame
+
+
+class Channel:
+    def __init__(self, descriptor: int) -> None:
+        self._socket = socket.socket(fileno=descriptor)
+        self._sending = threading.Lock()
+        self._status: RunnerStatus | None = None
+        self.commands = queue.SimpleQueue[ToRunner]()
+        threading.Thread(target=self._read, daemon=True).start()
+
+    def _read(self) -> None:
+        """The kernel closes the node's end however the node dies. This thread runs even while llama.cpp computes."""
+        decoder = msgspec.msgpack.Decoder(ToRunner)
+        try:
+            with self._socket.makefile("rb") as stream:
+                while length := stream.read(LENGTH_BYTES):
+                    self.commands.put(decoder.decode(stream.read(int.from_bytes(length))))
+        finally:
+            os._exit(0)
+
+    def send(self, message: FromRunner) -> None:
+        with self._sending:
+            self._socket.sendall(frame(message))
+
+    def report(self, status: RunnerStatus) -> None:
+        if status != self._status:
+            self._status = status
+            self.send(StatusChanged(status))

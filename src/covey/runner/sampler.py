@@ -1,0 +1,88 @@
+"""Picks a token from a row of logits."""
+
+import hashlib
+import math
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from covey.chat.request import Sampling
+
+_COLDEST = 1e-4  # any lower temperature is greedy
+_NEGLIGIBLE = 1e-10  # of the likeliest token's probability
+
+
+def uniform(seed: int, position: int) -> float:
+    """Depends on nothing else, so batch neighbours and restarts cannot change a reply."""
+    digest = hashlib.blake2b(f"{seed} {position}".encode(), digest_size=8).digest()
+    return (int.from_bytes(digest) >> 11) / (1 << 53)
+
+
+def _likeliest(logits: NDArray[np.float32], count: int) -> NDArray[np.intp]:
+    """The top `count` token ids, in id order."""
+    # The maxima of `count` or more blocks bound the answer from below, and cost far less than selecting from all.
+    blocks = min(len(logits), 4 * count)
+    maxima = logits[: len(logits) // blocks * blocks].reshape(blocks, -1).max(axis=1)
+    tokens = np.flatnonzero(logits >= np.sort(maxima)[-count])
+    return np.sort(tokens[np.argsort(-logits[tokens], kind="stable")[:count]])
+
+
+def candidates(logits: NDArray[np.float32], sampling: Sampling) -> tuple[NDArray[np.intp], NDArray[np.float64]]:
+    """The token ids left after temperature, top-k, top-p and min-p, in id order, with their relative weights."""
+    top, temperature = logits.max(), sampling.temperature
+    whole_mass = None
+    if 0 < sampling.top_k < len(logits):
+        tokens = _likeliest(logits, sampling.top_k)
+    else:
+        floor = max(sampling.min_p, _NEGLIGIBLE)
+        if sampling.top_p < 1:
+            whole_mass = float(np.exp((logits - top) / np.float32(temperature)).sum())
+            # Tokens under this weight cannot, all together, make up the tail that top-p drops.
+            floor = max(floor, min(1.0, (1 - sampling.top_p) * whole_mass / len(logits)))
+        tokens = np.flatnonzero(logits >= top + np.float32(temperature * math.log(floor)))
+    weights = np.exp((logits[tokens].astype(np.float64) - top) / temperature)
+
+    floor = sampling.min_p
+    if sampling.top_p < 1:
+        descending = np.sort(weights)[::-1]
+        mass = np.cumsum(descending)
+        last = int(np.searchsorted(mass, sampling.top_p * (whole_mass or mass[-1])))
+        floor = max(floor, descending[min(last, len(mass) - 1)])
+    kept = weights >= floor
+    return tokens[kept], weights[kept]
+
+
+class Sampler:
+    """For one reply."""
+
+    def __init__(self, sampling: Sampling, suppressed: Sequence[int] = ()) -> None:
+        self._sampling = sampling
+        self._suppressed = list(suppressed)
+        self._generated = Counter[int]()
+
+    def sample(self, logits: NDArray[np.float32], history: Sequence[int]) -> int:
+        """`history` is the prompt and the reply so far. Overwrites `logits`."""
+        self._penalize(logits, history)
+        token = int(logits.argmax())
+        if not math.isfinite(logits[token]):
+            raise FloatingPointError("the model's logits are not finite")
+        if self._sampling.temperature >= _COLDEST:
+            tokens, weights = candidates(logits, self._sampling)
+            mass = np.cumsum(weights)
+            token = int(tokens[np.searchsorted(mass, uniform(self._sampling.seed, len(history)) * mass[-1])])
+        self._generated[token] += 1
+        return token
+
+    def _penalize(self, logits: NDArray[np.float32], history: Sequence[int]) -> None:
+        sampling = self._sampling
+        if self._suppressed:
+            logits[self._suppressed] = -np.inf
+        if sampling.repetition_penalty != 1 and sampling.repetition_context_size:
+            recent = np.unique(history[-sampling.repetition_context_size :])
+            values = logits[recent]
+            logits[recent] = values * np.where(values > 0, 1 / sampling.repetition_penalty, sampling.repetition_penalty)
+        if self._generated and (sampling.presence_penalty or sampling.frequency_penalty):
+            tokens, counts = (np.fromiter(part, np.intp) for part in (self._generated, self._generated.values()))
+            logits[tokens] -= sampling.presence_penalty + sampling.frequency_penalty * counts
