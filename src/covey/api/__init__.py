@@ -1,0 +1,1 @@
+"""The HTTP API. Each dialect is translated at this edge."""

@@ -1,0 +1,27 @@
+"""Request bodies are JSON whatever their Content-Type says: `curl -d` calls them forms."""
+
+from typing import Any, TypeVar
+
+from pydantic import BaseModel
+from starlette.requests import Request
+
+Body = TypeVar("Body", bound=BaseModel)
+
+
+async def read_body(request: Request, shape: type[Body]) -> Body:
+    return shape.model_validate_json((await request.body()).removeprefix(b"\xef\xbb\xbf"))
+
+
+def documented(shape: type[BaseModel]) -> dict[str, Any]:
+    """The OpenAPI entry for a route that calls `read_body`."""
+    schema = shape.model_json_schema()
+    definitions = schema.pop("$defs", {})
+
+    def inline(node: Any) -> Any:
+        if isinstance(node, dict) and "$ref" in node:
+            return inline(definitions[node["$ref"].rpartition("/")[2]])
+        if isinstance(node, dict):
+            return {key: inline(value) for key, value in node.items()}
+        return [inline(item) for item in node] if isinstance(node, list) else node
+
+    return {"requestBody": {"required": True, "content": {"application/json": {"schema": inline(schema)}}}}

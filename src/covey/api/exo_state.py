@@ -1,0 +1,125 @@
+"""The `/state` document."""
+
+from covey.api.exo_shapes import Json, instance_shape, runner_shape, shard_shape, size
+from covey.cluster.instances import Instance
+from covey.cluster.reports import NodeReport, RunnerFailed, RunnerStatus
+from covey.cluster.state import ClusterState
+
+# Sections of exo's that covey has nothing for. Its clients expect the keys.
+_EMPTY = (
+    "nodeDisk",
+    "nodeSystem",
+    "nodeNetwork",
+    "nodeThunderbolt",
+    "nodeThunderboltBridge",
+    "nodeRdmaCtl",
+    "lastSeen",
+    "tasks",
+    "instanceLinks",
+    "customModelCards",
+    "prefillServerPorts",
+)
+
+
+def _download(state: ClusterState, instance: Instance, rank: int) -> Json:
+    assignment = instance.assignments[rank]
+    runner = state.runner(assignment)
+    done, total, seconds = runner.download.done, runner.download.total, runner.download.seconds
+    common = {
+        "nodeId": assignment.node_id,
+        "instanceId": instance.instance_id,
+        "shardMetadata": shard_shape(instance, rank),
+        "modelDirectory": runner.download.folder or "",
+    }
+    if runner.download.folder is not None:
+        return {"DownloadCompleted": {**common, "total": size(total), "readOnly": runner.download.in_place}}
+    if isinstance(runner.status, RunnerFailed):
+        return {"DownloadFailed": {**common, "errorMessage": runner.status.failure.message}}
+    if not done:
+        return {"DownloadPending": {**common, "downloaded": size(0), "total": size(total)}}
+    progress = {
+        "total": size(total),
+        "downloaded": size(done),
+        "downloadedThisSession": size(done),
+        "completedFiles": 0,
+        "totalFiles": 1,
+        "speed": done / seconds,
+        "etaMs": round(1000 * seconds * (total - done) / done),
+        "files": {},
+    }
+    return {"DownloadOngoing": {**common, "downloadProgress": progress}}
+
+
+def _connections(state: ClusterState, source: NodeReport) -> Json:
+    edges = {}
+    for sink in state.nodes.values():
+        if sink.mesh_id in source.peer_hosts and (host := state.host_of(sink.node_id, seen_from=source.node_id)):
+            kind = "ip6" if ":" in host else "ip4"
+            address = f"/{kind}/{host}/tcp/{sink.mesh_port}"
+            multiaddr = {"address": address, "address_type": kind, "ip_address": host, "port": sink.mesh_port}
+            edges[sink.node_id] = [{"sinkMultiaddr": multiaddr}]
+    return {str(sink): edge for sink, edge in edges.items()}
+
+
+def _identity(node: NodeReport) -> Json:
+    return {
+        "modelId": "Unknown",
+        "chipId": node.identity.chip,
+        "friendlyName": node.name,
+        "osVersion": node.identity.system,
+        "osBuildVersion": "Unknown",
+    }
+
+
+def _memory(node: NodeReport) -> Json:
+    return {
+        "ramTotal": size(node.memory.total),
+        "ramAvailable": size(min(node.memory.available, node.ram_budget)),
+        "swapTotal": size(node.memory.swap_total),
+        "swapAvailable": size(node.memory.swap_available),
+    }
+
+
+def _offer(node: NodeReport) -> Json:
+    gpus = [{"name": gpu.name, "description": gpu.description, "available": size(gpu.available)} for gpu in node.gpus]
+    return {"isWorker": node.is_worker, "threads": node.threads, "ramBudget": size(node.ram_budget), "gpus": gpus}
+
+
+def _backends(node: NodeReport) -> list[str]:
+    kinds = {"MTL": "MlxMetal", "CUDA": "MlxCuda"}
+    return ["MlxCpu", *(name for prefix, name in kinds.items() if any(g.name.startswith(prefix) for g in node.gpus))]
+
+
+def _statuses(state: ClusterState) -> dict[str, RunnerStatus]:
+    """A runner whose node has left reports nothing, so it shows its instance's failure."""
+    statuses: dict[str, RunnerStatus] = {}
+    for instance in state.instances.values():
+        failure = state.failure(instance)
+        for each in instance.assignments:
+            statuses[each.runner_id] = RunnerFailed(failure) if failure else state.runner(each).status
+    return statuses | {key: runner.status for node in state.nodes.values() for key, runner in node.runners.items()}
+
+
+def state_shape(state: ClusterState) -> Json:
+    nodes = state.nodes
+    downloads: dict[str, list[Json]] = {node_id: [] for node_id in nodes}
+    for instance in state.instances.values():
+        for rank, assignment in enumerate(instance.assignments):
+            downloads.get(assignment.node_id, []).append(_download(state, instance, rank))
+    return {
+        "instances": {key: instance_shape(instance, state) for key, instance in state.instances.items()},
+        "runners": {key: runner_shape(status) for key, status in _statuses(state).items()},
+        "downloads": downloads,
+        "topology": {
+            "nodes": sorted(nodes),
+            "connections": {key: _connections(state, node) for key, node in nodes.items()},
+        },
+        "nodeIdentities": {key: _identity(node) for key, node in nodes.items()},
+        "nodeMemory": {key: _memory(node) for key, node in nodes.items()},
+        "nodeBackends": {key: _backends(node) for key, node in nodes.items()},
+        "nodeOffers": {key: _offer(node) for key, node in nodes.items()},
+        "refusedNodes": [{"name": each.name, "reason": each.explanation} for each in state.strangers.values()],
+        **{section: {} for section in _EMPTY},
+        "thunderboltBridgeCycles": [],
+        "lastEventAppliedIdx": -1,
+    }

@@ -1,0 +1,83 @@
+"""Runs before every route: checks access, bounds the body, and ends the work when the client hangs up."""
+
+import asyncio
+import hmac
+from dataclasses import dataclass
+from urllib.parse import urlsplit
+
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from covey.api.problems import error_response
+from covey.config.settings import is_loopback
+from covey.units import MIB
+
+MAX_BODY_BYTES = 64 * MIB
+_TOO_LARGE = 413, f"The request is larger than {MAX_BODY_BYTES // MIB} MiB."
+
+
+def _hostname(authority: str) -> str:
+    try:
+        return urlsplit(f"//{authority}").hostname or ""
+    except ValueError:
+        return ""
+
+
+@dataclass(frozen=True, repr=False)
+class Access:
+    api_key: str | None
+    origins: tuple[str, ...]
+    loopback_only: bool
+
+    def refusal(self, path: str, headers: Headers) -> tuple[int, str] | None:
+        host, origin = headers.get("host", "localhost"), headers.get("origin")
+        # Any web page can make a browser call a local port, and can point a name of its own at 127.0.0.1.
+        if origin and origin.partition("://")[2] != host and not {origin, "*"} & set(self.origins):
+            return 403, f"Pages from {origin} may not use this API. Allow them with --allow-origin."
+        if self.api_key is None:
+            if self.loopback_only and not is_loopback(_hostname(host)):
+                return 403, f"A node without --api-key answers only to localhost, not to {host}."
+            return None
+        scheme, _, token = headers.get("authorization", "").partition(" ")
+        offered = (token.strip() if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
+        if path == "/health" or any(hmac.compare_digest(key.encode(), self.api_key.encode()) for key in offered):
+            return None
+        return 401, "The API key is missing or wrong. Send it as `Authorization: Bearer KEY` or `x-api-key: KEY`."
+
+
+class Guard:
+    def __init__(self, app: ASGIApp, access: Access) -> None:
+        self._app, self._access = app, access
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return
+        headers = Headers(scope=scope)
+        refusal = self._access.refusal(scope["path"], headers)
+        if int(headers.get("content-length", 0)) > MAX_BODY_BYTES:
+            refusal = refusal or _TOO_LARGE
+        body, more = bytearray(), True
+        while more and not refusal:
+            message = await receive()
+            if message["type"] == "http.disconnect":
+                return
+            body += message.get("body", b"")
+            more = message.get("more_body", False)
+            refusal = _TOO_LARGE if len(body) > MAX_BODY_BYTES else None
+        if refusal:
+            await error_response(scope["path"], *refusal)(scope, receive, send)
+        else:
+            await self._until_hang_up(scope, bytes(body), receive, send)
+
+    async def _until_hang_up(self, scope: Scope, body: bytes, receive: Receive, send: Send) -> None:
+        replay = asyncio.Queue[Message]()
+        replay.put_nowait({"type": "http.request", "body": body})
+        work = asyncio.ensure_future(self._app(scope, replay.get, send))
+        hang_up = asyncio.ensure_future(receive())
+        try:
+            await asyncio.wait([work, hang_up], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            hang_up.cancel()
+            was_finished = not work.cancel()
+        if was_finished:
+            work.result()

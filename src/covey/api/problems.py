@@ -1,0 +1,54 @@
+"""Errors, as HTTP clients see them."""
+
+from http import HTTPStatus
+from typing import Any
+
+from pydantic import ValidationError
+from starlette.responses import JSONResponse
+
+from covey.errors import Failure, Fault
+
+_STATUS = {
+    Fault.BAD_REQUEST: 400,
+    Fault.CONTEXT_LENGTH: 400,
+    Fault.BAD_MODEL: 400,
+    Fault.DOES_NOT_FIT: 400,
+    Fault.MODEL_NOT_FOUND: 404,
+    Fault.NOT_FOUND: 404,
+    Fault.BUSY: 429,
+    Fault.INTERNAL: 500,
+    Fault.UNAVAILABLE: 503,
+}
+_OPENAI_TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
+
+
+def _error_body(path: str, status: int, message: str, code: str | None = None) -> dict[str, Any]:
+    """OpenAI's clients read `code` as a name, and exo's as the status."""
+    if path.endswith("/chat/completions"):
+        kind = _OPENAI_TYPES.get(status, "invalid_request_error")
+        return {"error": {"message": message, "type": kind, "param": None, "code": code}}
+    return {"error": {"message": message, "type": HTTPStatus(status).phrase, "param": None, "code": status}}
+
+
+def error_response(path: str, status: int, message: str) -> JSONResponse:
+    return JSONResponse(_error_body(path, status, message), status)
+
+
+def failure_body(path: str, failure: Failure) -> dict[str, Any]:
+    return _error_body(path, _STATUS[failure.fault], failure.message, failure.fault.value)
+
+
+def failure_response(path: str, failure: Failure) -> JSONResponse:
+    headers = {"Retry-After": "2"} if failure.fault == Fault.BUSY else None
+    return JSONResponse(failure_body(path, failure), _STATUS[failure.fault], headers)
+
+
+def invalid_body_response(path: str, error: ValidationError) -> JSONResponse:
+    """Names fields and never quotes their values, which may be prompts."""
+    problems = error.errors(include_url=False, include_context=False, include_input=False)[:20]
+    place, reason = ".".join(map(str, problems[0]["loc"])), problems[0]["msg"].removeprefix("Value error, ")
+    message = f"{place}: {reason}." if place else f"{reason}."
+    if path.endswith("/chat/completions"):
+        return error_response(path, 400, message)
+    detail = [{**problem, "loc": ["body", *problem["loc"]]} for problem in problems]
+    return JSONResponse({**_error_body(path, 422, message), "detail": detail}, 422)

@@ -1,0 +1,15 @@
+"""What the routes may use."""
+
+from dataclasses import dataclass
+
+from covey.control.placer import Placer
+from covey.control.replies import Replies
+from covey.control.view import ClusterView
+
+
+@dataclass(frozen=True)
+class Services:
+    view: ClusterView
+    placer: Placer
+    replies: Replies
+    default_model: str | None

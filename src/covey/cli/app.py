@@ -1,0 +1,37 @@
+"""The entry point."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from covey import __version__
+from covey.cli import keys, load, run, serve, status, unload
+from covey.errors import CoveyError
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+for command in (serve.serve, run.run, keys.key, keys.join, status.status, load.load, unload.unload):
+    app.command()(command)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"covey {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Print the version.")] = False,
+) -> None:
+    """Turn the computers you already own into one AI cluster.
+
+    Each setting is a flag, a COVEY_* variable and a key in config.toml.
+    """
+
+
+def main() -> None:
+    try:
+        app(prog_name="covey")
+    except (CoveyError, OSError) as error:
+        sys.exit(f"covey: {error}")

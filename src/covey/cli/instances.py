@@ -1,0 +1,137 @@
+"""Places an instance for a command, and reads instances out of `/state`."""
+
+import os
+import time
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, NamedTuple
+
+import typer
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn
+
+from covey.cli.client import Json, NodeClient
+from covey.config.home import Home
+from covey.config.settings import Settings
+from covey.errors import CoveyError, Fault
+from covey.models.ids import LOCAL, split_tag
+from covey.models.library import link_model
+from covey.units import format_size
+
+
+class Sharding(StrEnum):
+    PIPELINE = "pipeline"
+    TENSOR = "tensor"
+
+
+ModelArgument = Annotated[str, typer.Argument(help="owner/repo, local/NAME or a path, with an optional :QUANT.")]
+NodesOption = Annotated[int | None, typer.Option(min=1, metavar="N", help="Use exactly this many nodes.")]
+ShardingOption = Annotated[Sharding | None, typer.Option(case_sensitive=False, help="How to split the model.")]
+
+
+class Part(NamedTuple):
+    node_id: str
+    node_name: str
+    share: str
+    status: str  # without "Runner"
+    details: Json
+
+
+class Placed(NamedTuple):
+    instance_id: str
+    model_id: str
+    sharding: Sharding
+    context: int
+    parts: list[Part]
+
+    @property
+    def failure(self) -> str | None:
+        return next((part.details["errorMessage"] for part in self.parts if part.status == "Failed"), None)
+
+    @property
+    def layout(self) -> str:
+        return ", ".join(f"{part.node_name}: {part.share}" for part in self.parts)
+
+
+def read_instances(state: Json) -> dict[str, Placed]:
+    instances = {}
+    for instance_id, tagged in state["instances"].items():
+        (instance,) = tagged.values()
+        assigned, parts, sharding = instance["shardAssignments"], [], Sharding.PIPELINE
+        for node_id, runner_id in assigned["nodeToRunner"].items():
+            (shard,) = assigned["runnerToShard"][runner_id].values()
+            ((status, details),) = state["runners"][runner_id].items()
+            name = state["nodeIdentities"].get(node_id, {}).get("friendlyName", "(a node that left)")
+            share = f"layers {shard['startLayer']}-{shard['endLayer'] - 1}"
+            parts.append(Part(node_id, name, share, status.removeprefix("Runner"), details))
+        instances[instance_id] = Placed(instance_id, assigned["modelId"], sharding, instance["contextLength"], parts)
+    return instances
+
+
+def resolve_model(text: str, settings: Settings) -> str:
+    """HTTP callers cannot name a path, so a path becomes a link in the node's home."""
+    name, tag = (text, None) if os.path.exists(text) else split_tag(text)  # noqa: PTH110 (never raises)
+    path = Path(name).expanduser()
+    if os.path.exists(path):  # noqa: PTH110
+        return LOCAL + link_model(path, Home(settings.home).linked_models) + (f":{tag}" if tag else "")
+    if name.startswith((".", "/", "~")) or (name.lower().endswith(".gguf") and not name.startswith(LOCAL)):
+        raise CoveyError(f"There is no file or folder {name}.", Fault.MODEL_NOT_FOUND)
+    return text
+
+
+def find_or_place(
+    client: NodeClient, model_id: str, nodes: int | None, sharding: Sharding | None, context: int | None
+) -> tuple[str, bool]:
+    """The id of an instance as asked for, and whether it is new."""
+    for placed in read_instances(client.state()).values():
+        wishes = ((nodes, len(placed.parts)), (sharding, placed.sharding), (context, placed.context))
+        if placed.model_id == model_id and not placed.failure and all(want in (None, has) for want, has in wishes):
+            return placed.instance_id, False
+    body = {
+        "model_id": model_id,
+        "sharding": (sharding or Sharding.PIPELINE).title(),
+        "min_nodes": nodes or 1,
+        "max_nodes": nodes,
+        "context_length": context,
+    }
+    with Console(stderr=True).status("Reading the model's description"):
+        return client.call("POST", "/place_instance", body)["instance_id"], True
+
+
+def _progress_of(part: Part, download: Json) -> tuple[float, str]:
+    if ongoing := download.get("DownloadOngoing"):
+        progress = ongoing["downloadProgress"]
+        done, total = progress["downloaded"]["inBytes"], progress["total"]["inBytes"]
+        return done / total, f"fetching {format_size(done)} of {format_size(total)}, {progress['etaMs'] // 1000} s left"
+    if part.status == "Loading":
+        return part.details["layersLoaded"] / part.details["totalLayers"], "loading"
+    return (0.0, "starting") if part.status == "Idle" else (1.0, part.status.lower().replace("gup", "g up"))
+
+
+def wait_until_ready(client: NodeClient, instance_id: str) -> Placed:
+    console = Console(stderr=True)
+    columns = (TextColumn("{task.description}", markup=False), BarColumn(), TextColumn("{task.fields[note]}"))
+    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bars:
+        announced = time.monotonic()
+        while True:
+            state = client.state()
+            if (placed := read_instances(state).get(instance_id)) is None:
+                raise CoveyError("The instance was deleted while it loaded.", Fault.UNAVAILABLE)
+            if placed.failure:
+                raise CoveyError(placed.failure, Fault.UNAVAILABLE)
+            if all(part.status in ("Ready", "Running") for part in placed.parts):
+                return placed
+            for part in placed.parts[len(bars.tasks) :]:
+                bars.add_task(f"{part.node_name}: {part.share}", total=1, note="")
+            for task, part in zip(bars.task_ids, placed.parts, strict=True):
+                own = (
+                    each
+                    for each in state["downloads"][part.node_id]
+                    if next(iter(each.values()))["instanceId"] == instance_id
+                )
+                fraction, note = _progress_of(part, next(own))
+                bars.update(task, completed=fraction, note=note)
+            if not console.is_terminal and time.monotonic() > announced + 10:
+                announced = time.monotonic()
+                typer.echo("; ".join(f"{task.description} {task.fields['note']}" for task in bars.tasks), err=True)
+            time.sleep(0.15)

@@ -1,0 +1,53 @@
+"""`covey serve`."""
+
+import asyncio
+import logging
+import signal
+from collections.abc import Callable
+
+import typer
+
+from covey.cli import options
+from covey.config.home import Address
+from covey.config.settings import Settings, load_settings
+
+
+async def serve_until_signalled(settings: Settings, stop: asyncio.Event, on_ready: Callable[[Address], object]) -> None:
+    from covey.node import run_node  # other commands start sooner without the server's libraries
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    await run_node(settings, stop, on_ready)
+
+
+def serve(
+    invocation: typer.Context,
+    home: options.HomeFolder = None,
+    name: options.Name = None,
+    threads: options.Threads = None,
+    memory_limit: options.MemoryLimit = None,
+    no_worker: options.NoWorker = False,
+    host: options.Host = None,
+    port: options.Port = None,
+    api_key: options.ApiKey = None,
+    no_auth: options.NoAuth = False,
+    allow_origin: options.AllowOrigin = None,
+    cluster_key: options.ClusterKey = None,
+    mesh_host: options.MeshHost = None,
+    mesh_port: options.MeshPort = None,
+    peer: options.Peer = None,
+    no_discovery: options.NoDiscovery = False,
+    models_dir: options.ModelsDir = None,
+    store: options.StoreFolder = None,
+    offline: options.Offline = False,
+    download_limit: options.DownloadLimit = None,
+    context: options.Context = None,
+    kv_type: options.KvType = None,
+    max_concurrent: options.MaxConcurrent = None,
+    default_model: options.DefaultModel = None,
+) -> None:
+    """Run a node. Start one on each machine."""
+    settings = load_settings(invocation.params)
+    logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S")
+    logging.getLogger("covey").setLevel(logging.INFO)
+    asyncio.run(serve_until_signalled(settings, asyncio.Event(), lambda address: None))

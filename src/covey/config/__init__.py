@@ -1,0 +1,1 @@
+"""A node's settings, and the folder in which it keeps its files."""

@@ -1,0 +1,108 @@
+"""The small files in a node's home. Each is JSON with a format number, and only its owner may read it."""
+
+import os
+import secrets
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+from filelock import FileLock, Timeout
+
+from covey.errors import CoveyError
+
+FORMAT = 1
+
+
+class _File(msgspec.Struct, kw_only=True):
+    format: int = FORMAT
+
+
+class _Identity(_File):
+    node_id: str
+
+
+class _ClusterKey(_File):
+    key: str
+
+
+class Address(_File):
+    """How commands on this machine reach the node that is running."""
+
+    url: str
+    api_key: str | None
+    mesh_port: int
+
+
+_Content = TypeVar("_Content", bound=_File)
+
+
+class Home:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.linked_models = folder / "linked"
+
+    def _read(self, name: str, shape: type[_Content]) -> _Content | None:
+        path = self.folder / name
+        try:
+            data = path.read_bytes()
+            if (found := msgspec.json.decode(data, type=_File).format) > FORMAT:
+                raise CoveyError(f"{path} has format {found}, from a newer covey. Upgrade covey on this machine.")
+            return msgspec.json.decode(data, type=shape)
+        except FileNotFoundError:
+            return None
+        except msgspec.DecodeError as error:
+            raise CoveyError(f"{path} is damaged ({error}). Delete it and try again.") from error
+
+    def _write(self, name: str, content: _File) -> None:
+        self.folder.mkdir(parents=True, exist_ok=True)
+        descriptor, scratch = tempfile.mkstemp(dir=self.folder, prefix=".")  # mode 0600
+        with os.fdopen(descriptor, "wb") as file:
+            file.write(msgspec.json.encode(content))
+            file.flush()
+            os.fsync(descriptor)
+        Path(scratch).replace(self.folder / name)
+
+    def node_id(self) -> str:
+        identity = self._read("identity.json", _Identity)
+        if identity is None:
+            self._write("identity.json", identity := _Identity(secrets.token_hex(16)))
+        return identity.node_id
+
+    def cluster_key(self) -> str | None:
+        saved = self._read("cluster-key.json", _ClusterKey)
+        return saved.key if saved else None
+
+    def save_cluster_key(self, key: str) -> None:
+        self._write("cluster-key.json", _ClusterKey(key))
+
+    def address(self) -> Address | None:
+        """A node that was killed leaves its address behind, so the lock has the last word."""
+        address = self._read("address.json", Address)
+        return address if address and self._is_occupied() else None
+
+    def publish(self, address: Address) -> None:
+        self._write("address.json", address)
+
+    def _is_occupied(self) -> bool:
+        try:
+            with FileLock(self.folder / "node.lock", timeout=0):
+                return False
+        except Timeout:
+            return True
+
+    @contextmanager
+    def occupy(self) -> Iterator[None]:
+        self.folder.mkdir(parents=True, exist_ok=True)
+        try:
+            lock = FileLock(self.folder / "node.lock").acquire(timeout=0.5)
+        except Timeout:
+            raise CoveyError(f"A node is already running in {self.folder}. Give another its own --home.") from None
+        with lock:
+            (self.folder / "address.json").unlink(missing_ok=True)
+            try:
+                yield
+            finally:
+                (self.folder / "address.json").unlink(missing_ok=True)

@@ -1,0 +1,166 @@
+"""Settings. A flag beats a COVEY_* variable, which beats config.toml."""
+
+import difflib
+import ipaddress
+import os
+import platform
+import re
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, get_origin
+
+import platformdirs
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ByteSize,
+    ConfigDict,
+    Field,
+    PlainSerializer,
+    ValidationError,
+)
+
+from covey.errors import CoveyError
+from covey.models.capacity import MAX_SEQUENCES, KvType
+
+CONFIG_FILE, CONFIG_VERSION = "config.toml", 1
+MIN_KEY_LENGTH = 16
+DEFAULT_MESH_PORT = 52414
+_PEER = re.compile(r"(\[[\da-fA-F:.%\w]+\]|[\w.-]+)(?::(\d{1,5}))?")
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host.strip("[]")).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
+
+
+def check_cluster_key(key: str) -> str:
+    if len(key := key.strip()) < MIN_KEY_LENGTH:
+        raise ValueError(f"a cluster key has at least {MIN_KEY_LENGTH} characters; `covey key` makes one")
+    return key
+
+
+def _check_peer(peer: str) -> str:
+    match = _PEER.fullmatch(peer.strip())
+    if match is None or not 0 < int(match[2] or DEFAULT_MESH_PORT) < 65536:
+        raise ValueError(f"{peer!r} is not HOST or HOST:PORT")
+    return f"{match[1]}:{match[2] or DEFAULT_MESH_PORT}"
+
+
+def _require_unit(size: Any) -> Any:
+    if re.fullmatch(r"\s*[\d.]{1,6}\s*", str(size)) and str(size).strip() != "0":
+        raise ValueError(f"give a unit, as in {str(size).strip()}GB or {str(size).strip()}MiB")
+    if isinstance(size, str) and not re.fullmatch(r"\s*[\d.]+\s*([kmgt]i?b?|b)?\s*", size, re.IGNORECASE):
+        raise ValueError(f"{size!r} is not a size such as 6GB or 1.5GiB")
+    return re.sub(r"(?i)(?<=[kmgti])\s*$", "b", size) if isinstance(size, str) else size
+
+
+_Folder = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
+_Port = Annotated[int, Field(ge=0, le=65535)]
+_Size = Annotated[
+    ByteSize, BeforeValidator(_require_unit), Field(ge=0), AfterValidator(int), PlainSerializer("{}B".format)
+]
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", str_strip_whitespace=True)
+
+    home: _Folder = Field(default_factory=lambda: platformdirs.user_data_path("covey"))
+    store: _Folder | None = None
+    name: str = Field(default_factory=platform.node, min_length=1, max_length=100, pattern=r"^\P{Cc}*$")
+    host: str = "127.0.0.1"
+    port: _Port = 52415
+    api_key: str | None = Field(None, repr=False, pattern=r"^[!-~]+$")
+    no_auth: bool = False
+    allow_origin: list[str] = []
+    cluster_key: Annotated[str, AfterValidator(check_cluster_key)] | None = Field(None, repr=False)
+    mesh_host: str | None = None
+    mesh_port: _Port = DEFAULT_MESH_PORT
+    peer: list[Annotated[str, AfterValidator(_check_peer)]] = []
+    no_discovery: bool = False
+    threads: int | None = Field(None, ge=1, le=512)
+    memory_limit: _Size | None = None
+    no_worker: bool = False
+    models_dir: list[_Folder] = []
+    offline: bool = False
+    download_limit: _Size = ByteSize(10**10)
+    context: int | None = Field(None, ge=16, le=1 << 24)
+    kv_type: KvType = "f16"
+    max_concurrent: int = Field(8, ge=1, le=MAX_SEQUENCES)
+    default_model: str | None = None
+
+    @property
+    def store_folder(self) -> Path:
+        return self.store or self.home / "store"
+
+
+# Each value with the place that it came from, for messages.
+_Sourced = dict[str, tuple[Any, str]]
+
+
+def _is_list(key: str) -> bool:
+    return get_origin(Settings.model_fields[key].annotation) is list
+
+
+def _from_environment(environment: Mapping[str, str]) -> _Sourced:
+    found: _Sourced = {}
+    for key in Settings.model_fields:
+        if text := environment.get(variable := f"COVEY_{key.upper()}"):
+            items = [item for item in text.split(os.pathsep if key == "models_dir" else ",") if item.strip()]
+            found[key] = (items if _is_list(key) else text, variable)
+    return found
+
+
+def _from_file(path: Path) -> _Sourced:
+    try:
+        table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except (FileNotFoundError, NotADirectoryError):
+        return {}
+    except UnicodeDecodeError as error:
+        raise CoveyError(f"{path} is not UTF-8 text. Save it again as UTF-8.") from error
+    except (OSError, tomllib.TOMLDecodeError) as error:
+        raise CoveyError(f"Cannot read {path}: {error}.") from error
+    if (version := table.pop("version", CONFIG_VERSION)) != CONFIG_VERSION:
+        raise CoveyError(f"{path} has version {version!r}, and this covey reads version {CONFIG_VERSION}.")
+
+    found: _Sourced = {}
+    known = [key for key in Settings.model_fields if key != "home"]
+    for spelled, value in table.items():
+        key = spelled.lower().replace("-", "_")
+        if key not in known:
+            hint = "".join(f" Did you mean {close}?" for close in difflib.get_close_matches(key, known, n=1))
+            raise CoveyError(f"{path} cannot set {spelled!r}.{hint}")
+        if key in found:
+            raise CoveyError(f"{path} sets {key} twice.")
+        if _is_list(key) and isinstance(value, str):
+            value = [value]
+        if key == "store" and isinstance(value, str):
+            value = path.parent / Path(value).expanduser()
+        if key == "models_dir" and isinstance(value, list):
+            value = [path.parent / Path(item).expanduser() if isinstance(item, str) else item for item in value]
+        found[key] = (value, f"{spelled} in {path}")
+    return found
+
+
+def _validate(sourced: _Sourced) -> Settings:
+    try:
+        return Settings.model_validate({key: value for key, (value, _) in sourced.items()})
+    except ValidationError as error:
+        problem = error.errors()[0]
+        reason = problem["msg"].removeprefix("Value error, ")
+        raise CoveyError(f"{sourced[str(problem['loc'][0])][1]}: {reason}.") from None  # the cause may quote a key
+
+
+def load_settings(flags: Mapping[str, Any], environment: Mapping[str, str] = os.environ) -> Settings:
+    """`flags` may hold other names too. One that is None, False or empty was not given."""
+    given = {
+        key: (value, f"--{key.replace('_', '-')}")
+        for key, value in flags.items()
+        if key in Settings.model_fields and value is not False and value not in (None, [], ())
+    }
+    above_file = _from_environment(environment) | given
+    return _validate(_from_file(_validate(above_file).home / CONFIG_FILE) | above_file)

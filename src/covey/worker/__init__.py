@@ -1,0 +1,1 @@
+"""Makes this node's runners and shards match the records."""

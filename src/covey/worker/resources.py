@@ -1,0 +1,41 @@
+"""What this node offers to instances."""
+
+import asyncio
+import contextlib
+import logging
+import sys
+from collections.abc import Iterable
+
+import msgspec
+import psutil
+
+from covey.hardware.devices import Gpu, Memory
+from covey.units import GIB
+
+_log = logging.getLogger(__name__)
+
+
+async def find_gpus() -> tuple[Gpu, ...]:
+    pipe = asyncio.subprocess.PIPE
+    command = (sys.executable, "-P", "-m", "covey.engines.llamacpp.probe")
+    probe = await asyncio.create_subprocess_exec(*command, stdout=pipe, stderr=pipe)
+    listing, log = await probe.communicate()
+    if probe.returncode:
+        _log.warning("llama.cpp could not list the GPUs: %s", log.decode(errors="replace").strip()[-500:])
+        return ()
+    return msgspec.json.decode(listing, type=tuple[Gpu, ...])
+
+
+def resident_bytes(pids: Iterable[int]) -> int:
+    total = 0
+    for pid in pids:
+        with contextlib.suppress(psutil.Error):
+            total += psutil.Process(pid).memory_info().rss
+    return total
+
+
+def ram_budget(memory: Memory, held_by_runners: int, limit: int | None) -> int:
+    """What all runners together may use. A tenth, and at most 2 GiB, is left for everything else."""
+    usable = min(memory.total, memory.available + held_by_runners)
+    usable -= min(usable // 10, 2 * GIB)
+    return usable if limit is None else min(usable, limit)

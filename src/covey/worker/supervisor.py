@@ -1,0 +1,153 @@
+"""Sees one runner through its life: fetch, connect, load, serve, stop."""
+
+import asyncio
+import contextlib
+import logging
+import os
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from msgspec.structs import replace
+
+from covey.chat.reply import Finished
+from covey.cluster import reports
+from covey.cluster.instances import Assignment, Instance, NodeId
+from covey.control.routes import Routes
+from covey.control.view import ClusterView
+from covey.errors import CoveyError, Failure, Fault
+from covey.mesh.config import Credentials, host_port
+from covey.runner.protocol import Cancel, Event, Events, Listening, Start, StatusChanged, Submit, Ticket
+from covey.worker.fetching import Fetcher
+from covey.worker.process import RunnerProcess
+
+# How long a new instance's other nodes have to come into this node's view.
+_MEETING_SECONDS = 10
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Workshop:
+    """What all of a node's runners share."""
+
+    view: ClusterView
+    routes: Routes
+    fetcher: Fetcher
+    mesh_host: str
+    issue_credentials: Callable[[], Credentials] | None
+
+
+class Supervisor:
+    def __init__(self, instance: Instance, rank: int, workshop: Workshop) -> None:
+        self._instance, self._rank, self._workshop, self._view = instance, rank, workshop, workshop.view
+        self._assignment = instance.assignments[rank]
+        self._tickets: set[Ticket] = set()
+        self.process: RunnerProcess | None = None
+
+    async def run(self) -> None:
+        """Returns once the instance is deleted and the process is gone."""
+        runner_id = self._assignment.runner_id
+        self._view.report(runners={**self._view.own.runners, runner_id: reports.RunnerReport()})
+        try:
+            if failed := await self._live():
+                _log.warning("%s failed: %s", self._instance.card.model_id, failed.failure.message)
+                self._update(status=failed)
+                while self._is_wanted:
+                    await self._view.changed()
+        finally:
+            self._view.report(runners={key: each for key, each in self._view.own.runners.items() if key != runner_id})
+
+    def command(self, command: Submit | Cancel) -> None:
+        if self.process:
+            (self._tickets.add if isinstance(command, Submit) else self._tickets.discard)(command.ticket)
+            self.process.send(command)
+
+    @property
+    def _is_wanted(self) -> bool:
+        return self._instance.instance_id in self._view.state.instances
+
+    def _update(self, **changes: Any) -> None:
+        runners, runner_id = self._view.own.runners, self._assignment.runner_id
+        if runner_id in runners:
+            self._view.report(runners={**runners, runner_id: replace(runners[runner_id], **changes)})
+
+    async def _live(self) -> reports.RunnerFailed | None:
+        self.process = process = await RunnerProcess.spawn()
+        serving, watching = asyncio.create_task(self._serve(process)), asyncio.create_task(self._watch())
+        try:
+            done, _ = await asyncio.wait([serving, watching], return_when=asyncio.FIRST_COMPLETED)
+            if (failed := (serving if serving in done else watching).result()) is None:
+                self._update(status=reports.RunnerShuttingDown())
+            return failed
+        finally:
+            serving.cancel()
+            watching.cancel()
+            self.process = None
+            await process.stop()
+
+    async def _watch(self) -> reports.RunnerFailed | None:
+        """Ends when the instance is deleted, or when another of its parts fails."""
+        nodes = {each.node_id for each in self._instance.assignments}
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_MEETING_SECONDS):
+                while self._is_wanted and not nodes <= self._view.state.nodes.keys():
+                    await self._view.changed()
+        while self._is_wanted:
+            if failure := self._view.state.failure(self._instance):
+                return reports.RunnerFailed(failure)
+            for ticket in [ticket for ticket in self._tickets if ticket.origin not in self._view.state.nodes]:
+                self.command(Cancel(ticket))
+            await self._view.changed()
+        return None
+
+    async def _serve(self, process: RunnerProcess) -> reports.RunnerFailed | None:
+        try:
+            process.send(await self._prepare())
+        except CoveyError as error:
+            return reports.RunnerFailed(error.failure)
+        except Exception as error:
+            _log.exception("Failed to prepare a shard")
+            return reports.RunnerFailed(Failure(Fault.INTERNAL, f"Cannot prepare the model's shard: {error!r}"))
+        reported = None
+        while message := await process.receive():
+            match message:
+                case Events(events):
+                    self._forward(events)
+                case StatusChanged(reports.RunnerFailed(failure)):
+                    reported = failure
+                case StatusChanged(status):
+                    self._update(status=status)
+                case Listening(port):
+                    self._update(port=port)
+        return await process.post_mortem(self._assignment.node_name, reported)
+
+    async def _prepare(self) -> Start:
+        workshop, card, shard = self._workshop, self._instance.card, self._assignment.shard
+        weights = await workshop.fetcher.fetch(card, shard, lambda download: self._update(download=download))
+        self._update(status=reports.RunnerConnecting())
+        while not all(addresses := [self._address(each) for each in self._instance.assignments[: self._rank]]):
+            await self._view.changed()
+        return Start(
+            self._instance,
+            self._rank,
+            tuple(map(os.fsencode, weights.paths)),
+            weights.in_place,
+            self._view.own.threads,
+            workshop.issue_credentials() if workshop.issue_credentials else None,
+            workshop.mesh_host,
+            tuple(map(str, addresses)),
+        )
+
+    def _address(self, other: Assignment) -> str | None:
+        host, port = self._view.state.host_of(other.node_id, self._view.node_id), self._view.state.runner(other).port
+        return host_port(host, port) if host and port else None
+
+    def _forward(self, events: list[Event]) -> None:
+        by_origin = defaultdict[NodeId, list[Event]](list)
+        for ticket, event in events:
+            by_origin[ticket.origin].append((ticket, event))
+            if isinstance(event, Finished | Failure):
+                self._tickets.discard(ticket)
+        for origin, own_events in by_origin.items():
+            self._workshop.routes.events.send(origin, own_events)
