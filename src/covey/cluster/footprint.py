@@ -38,7 +38,7 @@ class Footprint:
 
     def _layer_bytes(self, layer: Layer) -> int:
         capacity, cells = self._capacity, self._cells
-        if layer.windowed:
+        if layer.kind == "window":
             cells = min(cells, round_up(self._card.window * capacity.sequences + capacity.batch_rows, 256))
         cache = int(cells * layer.kv_values * _KV_VALUE_BYTES[capacity.kv_type])
         return layer.weight_bytes + cache + layer.state_bytes * capacity.sequences

@@ -15,9 +15,8 @@ class Layer(Struct, frozen=True, array_like=True):
     weight_bytes: int
     expert_bytes: int = 0  # the part of the weights that can stay in RAM beside a GPU
     kv_values: int = 0  # cached for each token
-    windowed: bool = False
+    kind: families.LayerKind = "full"
     state_bytes: int = 0  # recurrent state, for each sequence
-    anchors_stage: bool = True  # every stage needs a layer that does
 
 
 class ModelCard(Struct, frozen=True, kw_only=True):
@@ -41,6 +40,7 @@ class ModelCard(Struct, frozen=True, kw_only=True):
     sampling: dict[str, float] = {}
     unsplittable: str | None = None  # the reason
     min_stage_layers: int = 1
+    stage_needs: tuple[families.LayerKind, ...] = ()
     misread_depths: tuple[int, ...] = ()
 
     def answers_to(self, model: ModelId) -> bool:
@@ -54,7 +54,7 @@ class ModelCard(Struct, frozen=True, kw_only=True):
             self.unsplittable is None
             and end - start >= self.min_stage_layers
             and end - start not in self.misread_depths
-            and any(self.layers[layer].anchors_stage for layer in range(start, end))
+            and all(any(self.layers[at].kind == kind for at in range(start, end)) for kind in self.stage_needs)
         )
 
 
@@ -84,16 +84,14 @@ def _describe_layers(checkpoint: Checkpoint) -> tuple[Layer, ...]:
             experts[parts[0]] += tensor.size if name.endswith("_exps.weight") else 0
     windowed, recurrent = families.window_layers(hyper), families.recurrent_layers(hyper)
     kv_values, state = _kv_values(hyper, windowed), _state_bytes(hyper)
-    anchors = {"window": windowed, "attention": [not flag for flag in recurrent], None: [True] * hyper.layers}
     return tuple(
         Layer(
             weights[layer],
             experts[layer],
             0 if recurrent[layer] else kv_values[layer],
-            windowed[layer],
+            "recurrent" if recurrent[layer] else "window" if windowed[layer] else "full",
             # Where the family's pattern is unknown, any layer may be recurrent.
             state if recurrent[layer] or not any(recurrent) else 0,
-            anchors[families.family_of(hyper).needs_layer][layer],
         )
         for layer in range(hyper.layers)
     )
@@ -114,6 +112,7 @@ def describe(model_id: str, source: Source, checkpoint: Checkpoint) -> ModelCard
     outside_layers = sum(tensor.size for name, tensor in tensors.items() if split_layer_name(name) is None)
     file_type = hyper.metadata.get("general.file_type")
     file_type_name = FILE_TYPES.get(file_type.data, "") if file_type and isinstance(file_type.data, int) else ""
+    layers = _describe_layers(checkpoint)
     return ModelCard(
         model_id=model_id,
         source=source,
@@ -124,7 +123,7 @@ def describe(model_id: str, source: Source, checkpoint: Checkpoint) -> ModelCard
         vocabulary=embedding.rows,
         kv_heads=max(hyper.per_layer("attention.head_count_kv")),
         window=hyper.integer("attention.sliding_window", 0),
-        layers=_describe_layers(checkpoint),
+        layers=layers,
         embedding_bytes=embedding.size,
         placeholder_bytes=placeholder_table(hyper.width, embedding.rows).size,
         # Tied embeddings count again here: llama.cpp copies them to repack them or to put them on a GPU.
@@ -136,5 +135,6 @@ def describe(model_id: str, source: Source, checkpoint: Checkpoint) -> ModelCard
         sampling=checkpoint.sampling_defaults(),
         unsplittable=families.why_unsplittable(checkpoint),
         min_stage_layers=family.min_layers,
+        stage_needs=tuple(kind for kind in family.stage_needs if any(layer.kind == kind for layer in layers)),
         misread_depths=family.misread_depths,
     )

@@ -13,6 +13,7 @@ from covey.models.hyperparameters import Hyperparameters
 ROPE_TABLES = ("rope_freqs.weight", "rope_factors_long.weight", "rope_factors_short.weight")
 WINDOW_PATTERN, RECURRENT_LAYERS = "attention.sliding_window_pattern", "attention.recurrent_layers"
 GEMMA3_27B_LAYERS = 62
+LayerKind = Literal["full", "window", "recurrent"]
 
 
 @dataclass(frozen=True)
@@ -21,8 +22,8 @@ class Family:
     recurrent_period: int = 0  # all but the last layer of each period are recurrent
     scales_embeddings: bool = False  # by the root of the width
     min_layers: int = 1
-    # A stage without a layer of this kind aborts llama.cpp.
-    needs_layer: Literal["window", "attention"] | None = None
+    # A stage that lacks a layer of each of these kinds aborts llama.cpp.
+    stage_needs: tuple[LayerKind, ...] = ()
     # Stage depths that llama.cpp would take for another variant of the family.
     misread_depths: tuple[int, ...] = ()
 
@@ -32,11 +33,13 @@ FAMILIES = {
     "qwen2": Family(),
     "qwen3": Family(),
     "qwen3moe": Family(),
-    "qwen3next": Family(recurrent_period=4, needs_layer="attention"),
-    "qwen35": Family(recurrent_period=4, needs_layer="attention"),
-    "gemma3": Family(window_period=6, scales_embeddings=True, misread_depths=(GEMMA3_27B_LAYERS,)),
-    "gemma4": Family(window_period=6, scales_embeddings=True, min_layers=2),
-    "gpt-oss": Family(window_period=2, needs_layer="window"),
+    "qwen3next": Family(recurrent_period=4, stage_needs=("full", "recurrent")),
+    "qwen35": Family(recurrent_period=4, stage_needs=("full", "recurrent")),
+    "gemma3": Family(
+        window_period=6, scales_embeddings=True, stage_needs=("window",), misread_depths=(GEMMA3_27B_LAYERS,)
+    ),
+    "gemma4": Family(window_period=6, scales_embeddings=True, stage_needs=("window",), min_layers=2),
+    "gpt-oss": Family(window_period=2, stage_needs=("window",)),
     "deepseek2": Family(misread_depths=(26, 27, 48)),
     "glm4moe": Family(),
     "minimax-m2": Family(),

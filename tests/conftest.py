@@ -1,0 +1,72 @@
+import os
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+
+from tests.support.hub import MockHub
+from tests.support.nodes import Cluster
+from tests.support.stages import Model
+from tests.support.tiny_models import widen_feed_forward, write_gguf
+
+LONG_CONTEXT = {"context_length": 65536}
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _no_settings_from_outside():
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.startswith("COVEY_")]:
+            patch.delenv(name)
+        yield
+
+
+@pytest.fixture
+def tiny(tmp_path):
+    """Makes a model of a family."""
+
+    def make(family, **options):
+        path = tmp_path / f"{family}-{len(list(tmp_path.glob('*.gguf')))}.gguf"
+        return Model(write_gguf(path, family, **options), tmp_path / "store")
+
+    return make
+
+
+@pytest.fixture
+def fixtures():
+    """Reference outputs from Transformers, which are too large to keep in the repository."""
+    folder = Path(__file__).parents[2] / "shared" / "fixtures"
+    if not folder.is_dir():
+        pytest.skip("the reference fixtures are not beside this checkout")
+    return folder
+
+
+@pytest.fixture
+def cluster(tmp_path):
+    with closing(Cluster(tmp_path)) as cluster:
+        yield cluster
+
+
+@pytest.fixture(scope="session")
+def _pair(tmp_path_factory):
+    with closing(Cluster(tmp_path_factory.mktemp("pair"))) as cluster:
+        write_gguf(cluster.models / "tiny.gguf", "llama")
+        slow = widen_feed_forward(16384)
+        write_gguf(cluster.models / "slow.gguf", "llama", edit=slow["edit"], settings=slow["settings"] | LONG_CONTEXT)
+        cluster.start()
+        cluster.start()
+        yield cluster
+
+
+@pytest.fixture
+def pair(_pair):
+    """Two nodes that many tests share. They have local/tiny and local/slow, and start each test with no instance."""
+    yield _pair
+    _pair.clear()
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    with closing(MockHub(tmp_path / "hub")) as hub:
+        monkeypatch.setenv("HF_ENDPOINT", hub.url)
+        monkeypatch.setenv("HF_HUB_DISABLE_IMPLICIT_TOKEN", "1")
+        yield hub

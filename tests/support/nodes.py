@@ -1,0 +1,135 @@
+"""Real `covey serve` processes, on loopback with discovery off unless a test has made a network for them."""
+
+import contextlib
+import subprocess
+import sys
+import time
+
+import httpx2
+import openai
+import psutil
+
+from covey.cli.instances import read_instances
+from covey.config.home import Home
+
+COVEY = [sys.executable, "-m", "covey"]
+KEY = "a key for the tests, and no other"
+
+
+def eventually(check, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (result := check()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.03)
+    return result
+
+
+def covey(*arguments, prefix=(), **options):
+    result = subprocess.run([*prefix, *COVEY, *map(str, arguments)], capture_output=True, text=True, **options)
+    assert "Traceback" not in result.stderr, result.stderr
+    return result
+
+
+def is_gone(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+class Node:
+    def __init__(self, home, flags, prefix=(), env=None):
+        self.home, self.name, self._log = home, home.name, home.with_suffix(".log")
+        command = [*prefix, *COVEY, "serve", "--home", home, "--name", self.name, *map(str, flags)]
+        with self._log.open("w") as log:
+            self.process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=env)
+
+    def wait_until_up(self):
+        eventually(lambda: self.process.poll() is not None or " serves " in self.log)
+        assert self.process.poll() is None, self.log
+        self.address = address = Home(self.home).address()
+        headers = {"x-api-key": address.api_key} if address.api_key else {}
+        self.http = httpx2.Client(base_url=address.url, headers=headers, timeout=120, trust_env=False)
+        self.openai = openai.OpenAI(base_url=f"{address.url}/v1", api_key=address.api_key or "none", max_retries=0)
+        return self
+
+    @property
+    def log(self):
+        return self._log.read_text()
+
+    def state(self):
+        return self.http.get("/state").json()
+
+    def instance(self, instance_id):
+        return read_instances(self.state())[instance_id]
+
+    def statuses(self, instance_id):
+        return {part.status for part in self.instance(instance_id).parts}
+
+    def runners(self):
+        return psutil.Process(self.process.pid).children()
+
+    def place(self, model, nodes=1, **fields):
+        body = {"model_id": model, "min_nodes": nodes, "max_nodes": nodes, **fields}
+        response = self.http.post("/place_instance", json=body)
+        assert response.status_code == 200, response.text
+        instance_id = response.json()["instance_id"]
+        eventually(lambda: self.statuses(instance_id) == {"Ready"} or self.instance(instance_id).failure)
+        return instance_id
+
+    def chat(self, model, text="Hello", instance=None, **fields):
+        fields = {"temperature": 0, "max_tokens": 24, "messages": [{"role": "user", "content": text}], **fields}
+        headers = {"X-Covey-Instance": instance} if instance else {}
+        return self.openai.chat.completions.create(model=model, extra_headers=headers, **fields)
+
+    def reply(self, *arguments, **fields):
+        return self.chat(*arguments, **fields).choices[0].message.content
+
+    def stop(self):
+        self.process.terminate()
+        try:
+            self.process.wait(20)
+        finally:
+            self.process.kill()
+
+
+class Cluster:
+    def __init__(self, folder, models=None, key=KEY):
+        self.folder, self.key, self.nodes = folder, key, []
+        self.models = models or folder / "models"
+        self.models.mkdir(parents=True, exist_ok=True)
+
+    def launch(self, *flags, **options):
+        name = f"node{len(self.nodes) + 1}"
+        self.nodes.append(Node(self.folder / name, flags, **options))
+        return self.nodes[-1]
+
+    def start(self, *flags, join=True, threads=1, **options):
+        """Only the first node has the models."""
+        own = ["--port", 0, "--mesh-port", 0, "--mesh-host", "127.0.0.1", "--no-discovery"]
+        own += ["--cluster-key", self.key] if self.key else []
+        own += ["--threads", threads] if threads else []
+        own += (
+            ["--peer", f"127.0.0.1:{self.nodes[0].address.mesh_port}"] if self.nodes else ["--models-dir", self.models]
+        )
+        node = self.launch(*own, *flags, **options).wait_until_up()
+        if join:
+            self.wait_until_joined()
+        return node
+
+    def wait_until_joined(self):
+        alive = [node for node in self.nodes if node.process.poll() is None]
+        eventually(lambda: all(len(node.state()["topology"]["nodes"]) == len(alive) for node in alive))
+
+    def clear(self):
+        for instance_id in self.nodes[0].state()["instances"]:
+            self.nodes[0].http.delete(f"/instance/{instance_id}")
+        eventually(lambda: not any(node.runners() for node in self.nodes))
+
+    def close(self):
+        with contextlib.ExitStack() as stack:
+            for node in self.nodes:
+                node.process.terminate()
+                stack.callback(node.stop)
+        for node in self.nodes:
+            assert "Traceback" not in node.log, node.log

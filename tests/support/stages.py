@@ -1,0 +1,97 @@
+"""Real stages in the test's own process."""
+
+from contextlib import ExitStack, closing, contextmanager
+from itertools import pairwise
+
+import numpy as np
+
+from covey.engines.llamacpp.ggml import quantize
+from covey.engines.llamacpp.probe import list_gpus
+from covey.engines.llamacpp.stage import LlamaStage
+from covey.engines.stage import Span
+from covey.hardware.devices import Offload
+from covey.models.capacity import MAX_SEQUENCES, Capacity
+from covey.models.card import describe
+from covey.models.ids import ModelId
+from covey.models.library import Library
+from covey.models.slicing import WEIGHTS_FILE, Shard
+from covey.models.source import LocalOrigin, Source, gguf_stem, open_checkpoint, select_files
+from covey.models.store import Store
+
+CAPACITY = Capacity(context=512, sequences=MAX_SEQUENCES)
+TOKENS = [(5 * index) % 250 for index in range(10, 58)]
+GPUS = [gpu.name for gpu in list_gpus()]
+
+
+class Model:
+    def __init__(self, path, store, tag=None):
+        name = gguf_stem(path.name) or path.name
+        self.files = Library([path.parent]).find(name)
+        selection = select_files(ModelId(f"local/{name}", tag), self.files)
+        self.checkpoint = open_checkpoint(self.files, selection, quantize)
+        source = Source(LocalOrigin(name, "", str(path), self.files.stamp()), selection)
+        self.card = describe(f"local/{name}", source, self.checkpoint)
+        self.layers = len(self.card.layers)
+        self.store = Store(store)
+
+    def shard_folder(self, shard, progress=lambda done, total: None):
+        return self.store.ensure(self.card, shard, lambda: self.checkpoint, progress)
+
+    def allows(self, *cuts):
+        return all(self.card.allows_stage(start, end) for start, end in pairwise([0, *cuts, self.layers]))
+
+    @contextmanager
+    def original(self, capacity=CAPACITY):
+        """llama.cpp on the untouched files: the plain path."""
+        paths = [self.files.paths[part] for part in self.card.source.selection.parts]
+        with closing(LlamaStage(paths, Shard(0, self.layers, self.layers), capacity, 1, Offload())) as stage:
+            yield stage
+
+    @contextmanager
+    def split(self, *cuts, capacity=CAPACITY, on_gpu=()):
+        with ExitStack() as stack:
+            stages = []
+            for rank, (start, end) in enumerate(pairwise([0, *cuts, self.layers])):
+                shard = Shard(start, end, self.layers)
+                offload = Offload(((GPUS[0], end - start + 1),)) if rank in on_gpu else Offload()
+                stage = LlamaStage([self.shard_folder(shard) / WEIGHTS_FILE], shard, capacity, 1, offload)
+                stages.append(stack.enter_context(closing(stage)))
+            yield Chain(stages)
+
+
+class Chain:
+    """Several stages that act as one."""
+
+    def __init__(self, stages):
+        self.stages = stages
+
+    def run(self, spans, rows):
+        for stage in self.stages:
+            rows = stage.run(spans, rows)
+        return rows
+
+    def __getattr__(self, edit):
+        return lambda *arguments: [getattr(stage, edit)(*arguments) for stage in self.stages]
+
+
+def all_logits(stage, tokens=TOKENS):
+    return stage.run([Span(0, 0, len(tokens), len(tokens))], np.array(tokens, np.int32)).copy()
+
+
+def run_batches(stage, batches):
+    """Each batch maps sequences to row counts. Gives the logits after each span, by (sequence, length)."""
+    lengths, logits = {}, {}
+    for batch in batches:
+        spans = [Span(sequence, lengths.get(sequence, 0), rows, 1) for sequence, rows in batch.items()]
+        tokens = [(7 * (span.position + row) + 31 * span.sequence) % 250 for span in spans for row in range(span.rows)]
+        for span, row in zip(spans, stage.run(spans, np.array(tokens, np.int32)), strict=True):
+            lengths[span.sequence] = span.position + span.rows
+            logits[span.sequence, lengths[span.sequence]] = row.copy()
+    return logits
+
+
+def row_errors(actual, expected):
+    """The largest difference in each row."""
+    if isinstance(expected, dict):
+        actual, expected = [actual[key] for key in expected], list(expected.values())
+    return np.abs(np.array(actual) - np.array(expected)).max(axis=1)
