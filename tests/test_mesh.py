@@ -1,0 +1,139 @@
+"""Who can join a cluster, and how nodes find each other."""
+
+import json
+import os
+import secrets
+import shutil
+import subprocess
+import time
+from contextlib import ExitStack, closing
+from pathlib import Path
+
+import psutil
+import pytest
+
+import covey as package
+from covey.mesh.config import MeshConfig
+from covey.mesh.keys import Authority
+from covey.mesh.session import Mesh
+from covey.mesh.topics import PROTOCOL_VERSION, Topic
+from tests.support.nodes import KEY, covey, eventually
+from tests.support.tiny_models import write_gguf
+
+NOTES = Topic[str]("notes", str)
+
+
+def wrong_name():
+    """As a certificate from one of the web's authorities would be: trusted by TLS, but not a member's."""
+    authority = Authority(KEY)
+    authority.member_name = "example.com"
+    return authority.issue()
+
+
+@pytest.mark.parametrize("outsider_dials", [True, False])
+@pytest.mark.parametrize("credentials", [lambda: None, lambda: Authority("another cluster's key").issue(), wrong_name])
+def test_only_holders_of_the_key_exchange_messages(credentials, outsider_dials):
+    with ExitStack() as stack:
+
+        def join(credentials, *others):
+            peers = tuple(f"127.0.0.1:{other.port}" for other in others)
+            mesh = stack.enter_context(
+                closing(Mesh(MeshConfig(credentials=credentials, host="127.0.0.1", port=0, peers=peers)))
+            )
+            mesh.heard = set()
+            mesh.listen(NOTES, "all", mesh.heard.add)
+            return mesh
+
+        if outsider_dials:
+            member = join(Authority(KEY).issue())
+            outsider = join(credentials(), member)
+        else:
+            outsider = join(credentials())
+            member = join(Authority(KEY).issue(), outsider)
+        friend = join(Authority(KEY).issue(), member)
+        for _ in range(25):
+            for name, mesh in {"member": member, "friend": friend, "outsider": outsider}.items():
+                mesh.send(NOTES, "all", name)
+            time.sleep(0.02)
+        assert member.heard == {"member", "friend"}
+        assert outsider.heard == {"outsider"}
+
+
+def test_a_node_without_a_key_keeps_to_loopback(cluster):
+    node = cluster.launch("--port", 0, "--mesh-port", 0).wait_until_up()
+    sockets = psutil.Process(node.process.pid).net_connections()
+    assert {(each.laddr.ip, each.type.name) for each in sockets} == {("127.0.0.1", "SOCK_STREAM")}
+
+
+def test_nodes_without_a_key_can_split_a_model_on_one_machine(cluster):
+    cluster.key = None
+    write_gguf(cluster.models / "tiny.gguf", "llama")
+    first, second = cluster.start(), cluster.start()
+    first.place("local/tiny", nodes=2)
+    assert second.reply("local/tiny")
+
+
+def test_another_protocol_version_is_named_and_the_others_keep_serving(cluster, tmp_path):
+    write_gguf(cluster.models / "tiny.gguf", "llama")
+    copy = shutil.copytree(Path(package.__file__).parent, tmp_path / "copy" / "covey") / "mesh" / "topics.py"
+    copy.write_text(copy.read_text().replace(f"PROTOCOL_VERSION = {PROTOCOL_VERSION}", "PROTOCOL_VERSION = 999"))
+    first, _ = cluster.start(), cluster.start()
+    stranger = cluster.start(join=False, env={**os.environ, "PYTHONPATH": str(tmp_path / "copy")})
+
+    eventually(lambda: first.state()["refusedNodes"] and stranger.state()["refusedNodes"])
+    for text in (first.log, covey("status", "--home", first.home).stdout):
+        assert "Node node3 cannot join: it speaks protocol 999" in text
+        assert f"node1 speaks protocol {PROTOCOL_VERSION}" in text
+    assert "node3 speaks protocol 999" in stranger.log
+    assert [len(node.state()["topology"]["nodes"]) for node in (first, stranger)] == [2, 1]
+    first.place("local/tiny", nodes=2)
+    assert first.reply("local/tiny")
+
+
+def test_a_late_node_learns_the_instances_and_one_without_a_worker_holds_none(cluster):
+    write_gguf(cluster.models / "tiny.gguf", "llama")
+    first = cluster.start()
+    kept, deleted = first.place("local/tiny"), first.place("local/tiny")
+    first.http.delete(f"/instance/{deleted}")
+    late = cluster.start("--no-worker")
+    eventually(lambda: list(late.state()["instances"]) == [kept])
+    assert late.reply("local/tiny") == first.reply("local/tiny")
+    assert late.http.post("/place_instance", json={"model_id": "local/tiny", "min_nodes": 2}).status_code == 400
+
+
+@pytest.fixture
+def two_hosts():
+    """Command prefixes for two network namespaces that share one link, and nothing else."""
+    names = [f"covey-{secrets.token_hex(4)}" for _ in range(2)]
+
+    def ip(*arguments):
+        subprocess.run(["ip", *arguments], check=True, capture_output=True)
+
+    with ExitStack() as stack:
+        try:
+            for name in names:
+                ip("netns", "add", name)
+                stack.callback(ip, "netns", "delete", name)
+        except (OSError, subprocess.CalledProcessError):
+            pytest.skip("network namespaces cannot be made here")
+        ip("-n", names[0], "link", "add", "lan", "type", "veth", "peer", "name", "lan", "netns", names[1])
+        for number, name in enumerate(names, 1):
+            ip("-n", name, "address", "add", f"192.0.2.{number}/24", "dev", "lan")
+            ip("-n", name, "link", "set", "lan", "up")
+            ip("-n", name, "link", "set", "lo", "up")
+        yield [("ip", "netns", "exec", name) for name in names]
+
+
+def test_two_hosts_with_only_the_key_find_each_other_and_both_answer(two_hosts, cluster):
+    model = write_gguf(cluster.models / "tiny.gguf", "llama")
+    nodes = [cluster.launch("--cluster-key", KEY, prefix=host).wait_until_up() for host in two_hosts]
+
+    def on(index, *arguments):
+        return covey(*arguments, "--home", nodes[index].home, prefix=two_hosts[index])
+
+    eventually(lambda: len(json.loads(on(0, "status", "--json").stdout)["topology"]["nodes"]) == 2)
+    model_id = on(0, "load", model, "--nodes", 2).stdout.split()[0]
+    replies = [on(index, "run", model_id, "Hello", "--temperature", 0, "--max-tokens", 20) for index in (0, 1)]
+    assert replies[0].stdout == replies[1].stdout
+    assert len(replies[0].stdout) == 21
+    assert all("node1: layers" in reply.stderr and "node2: layers" in reply.stderr for reply in replies)
