@@ -75,8 +75,8 @@ def test_uneven_budgets_are_kept_and_halved_ones_refused(cluster):
     for node, budget in zip(nodes, budgets, strict=True):
         (runner,) = node.runners()
         assert peak_resident_bytes(runner) <= budget
-        node.stop()
 
+    cluster.close()
     cluster.nodes.clear()
     nodes = [cluster.start("--memory-limit", f"{budget // 2}B") for budget in budgets]
     refusal = nodes[0].http.post("/place_instance", json=body).json()["error"]["message"]
