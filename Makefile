@@ -4,7 +4,7 @@ PROMPT ?= Why is the sky blue? Answer in two sentences.
 BIN := .venv/bin
 export PROMPT
 
-.PHONY: install run test lint
+.PHONY: install run test lint bench
 
 # BACKEND=cpu|cuda|rocm|vulkan|metal overrides the detected back end.
 install: $(BIN)/python
@@ -21,6 +21,10 @@ run: .venv/installed
 
 test: .venv/installed
 	$(BIN)/pytest
+
+# ONLY=name,... repeats some of the sections. The others keep their last results.
+bench: .venv/installed
+	$(BIN)/python -m benchmarks $(if $(ONLY),--only $(ONLY))
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -3,8 +3,9 @@ import shutil
 import psutil
 import pytest
 
-from covey.cluster.footprint import Budget
-from covey.cluster.placement import Wish, plan
+from covey.cluster.instances import Wish
+from covey.cluster.offers import Offer
+from covey.cluster.placement import plan
 from covey.errors import CoveyError
 from covey.hardware.host import default_threads, read_memory
 from covey.units import GIB, MIB
@@ -37,7 +38,7 @@ V1 = {
 def test_page_cache_under_a_cgroup_limit_counts_as_free(tmp_path, membership, files):
     memory = read_memory(mock_root(tmp_path, membership, files))
     assert (memory.total, memory.available) == (GIB, 874 * MIB)
-    budgets = {"node": Budget(ram_budget(memory, 0, None))}
+    budgets = {"node": Offer(ram_budget(memory, 0, None))}
     assert plan(paper_card(10, 30 * MIB), budgets, Wish()).capacity.context >= 4096
     with pytest.raises(CoveyError, match=r"1\.\d GB more memory"):
         plan(paper_card(16, 128 * MIB), budgets, Wish())

@@ -11,7 +11,8 @@ from covey.errors import CoveyError
 from covey.models import shard_writer
 from covey.models.ggml_types import TYPES
 from covey.models.quantization import IMPORT_TYPES
-from covey.models.slicing import WEIGHTS_FILE, Shard
+from covey.models.shard import Shard
+from covey.models.slicing import WEIGHTS_FILE
 from tests.support.stages import TOKENS, Model, all_logits, row_errors
 from tests.support.tiny_checkpoints import reference_logits, write_checkpoint
 

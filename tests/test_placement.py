@@ -4,8 +4,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from covey.cluster.footprint import Budget
-from covey.cluster.placement import Wish, plan
+from covey.cluster.instances import Wish
+from covey.cluster.offers import Offer
+from covey.cluster.placement import plan
 from covey.errors import CoveyError, Fault
 from covey.hardware.devices import Gpu
 from covey.units import GIB, MIB
@@ -13,7 +14,7 @@ from tests.support.cards import paper_card
 
 
 def nodes(*gibibytes):
-    return {f"n{index}": Budget(int(size * GIB)) for index, size in enumerate(gibibytes)}
+    return {f"n{index}": Offer(int(size * GIB)) for index, size in enumerate(gibibytes)}
 
 
 def depths(planned):
@@ -50,7 +51,7 @@ def test_the_stated_shortfall_is_what_is_missing():
 
 def test_experts_stay_in_ram_beside_a_small_gpu():
     card = paper_card(32, 1000 * MIB, expert_bytes=950 * MIB, context_length=4096)
-    (shard,) = plan(card, {"n": Budget(64 * GIB, (Gpu("CUDA0", "", 8 * GIB),))}, Wish()).shards
+    (shard,) = plan(card, {"n": Offer(64 * GIB, (Gpu("CUDA0", "", 8 * GIB),))}, Wish()).shards
     assert shard.allocation.offload.gpu_layers == (("CUDA0", 33),)
     assert 24 < shard.allocation.offload.expert_layers_in_ram < 32
     assert 7 * GIB < shard.allocation.gpu_bytes["CUDA0"] <= 8 * GIB
@@ -62,7 +63,7 @@ gpus = st.lists(st.tuples(st.integers(0, 6 * GIB), st.booleans()), max_size=2).m
 
 
 @settings(deadline=None, derandomize=True, max_examples=300)
-@given(st.lists(st.builds(Budget, st.integers(0, 6 * GIB), gpus), min_size=1, max_size=4), st.integers(0, 90))
+@given(st.lists(st.builds(Offer, st.integers(0, 6 * GIB), gpus), min_size=1, max_size=4), st.integers(0, 90))
 def test_a_plan_covers_every_layer_within_every_budget(budgets, expert_mebibytes):
     budgets = {f"n{index}": budget for index, budget in enumerate(budgets)}
     card = paper_card(24, expert_bytes=expert_mebibytes * MIB, min_stage_layers=2, misread_depths=(12,))

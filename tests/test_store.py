@@ -10,7 +10,8 @@ from covey.errors import CoveyError
 from covey.models import shard_writer
 from covey.models.files import LocalFiles
 from covey.models.ids import parse_model_id
-from covey.models.slicing import WEIGHTS_FILE, Shard
+from covey.models.shard import Shard
+from covey.models.slicing import WEIGHTS_FILE
 from covey.models.source import select_files
 from tests.support.stages import Model
 from tests.support.tiny_models import widen_feed_forward, write_gguf

@@ -10,8 +10,7 @@ from covey.api.app import create_app
 from covey.api.guard import Access
 from covey.api.server import HttpServer, listen
 from covey.api.services import Services
-from covey.cluster.instances import NodeId
-from covey.cluster.placement import Wish
+from covey.cluster.instances import NodeId, Wish
 from covey.cluster.reports import NodeReport
 from covey.config.home import Address, Home
 from covey.config.settings import Settings, is_loopback
@@ -21,6 +20,7 @@ from covey.control.replies import Replies
 from covey.control.routes import Routes
 from covey.control.view import ClusterView
 from covey.errors import CoveyError, Failure, Fault
+from covey.hardware.devices import Cpu
 from covey.hardware.host import default_threads, read_identity, read_memory
 from covey.mesh.config import MeshConfig
 from covey.mesh.keys import Authority
@@ -28,7 +28,7 @@ from covey.mesh.session import Mesh
 from covey.models.library import Library
 from covey.models.store import Store
 from covey.worker.fetching import Fetcher
-from covey.worker.resources import find_gpus, ram_budget
+from covey.worker.resources import find_devices, ram_budget
 from covey.worker.supervisor import Workshop
 from covey.worker.worker import Worker
 
@@ -58,6 +58,7 @@ def _mesh_config(settings: Settings, authority: Authority | None) -> MeshConfig:
 
 
 async def _first_report(settings: Settings, node_id: NodeId, mesh: Mesh) -> NodeReport:
+    cpu, gpus = (Cpu(), ()) if settings.no_worker else await find_devices(settings.threads or default_threads())
     memory = read_memory()
     return NodeReport(
         node_id=node_id,
@@ -69,9 +70,9 @@ async def _first_report(settings: Settings, node_id: NodeId, mesh: Mesh) -> Node
         identity=read_identity(),
         memory=memory,
         is_worker=not settings.no_worker,
-        threads=settings.threads or default_threads(),
+        cpu=cpu,
         ram_budget=ram_budget(memory, 0, settings.memory_limit),
-        gpus=() if settings.no_worker else await find_gpus(),
+        gpus=gpus,
     )
 
 
@@ -97,7 +98,9 @@ async def run_node(settings: Settings, stop: asyncio.Event, on_ready: Callable[[
         wish = Wish(context_limit=settings.context, sequences=settings.max_concurrent, kv_type=settings.kv_type)
         placer = Placer(mesh, view, finder, wish, settings.download_limit)
         replies = Replies(view, placer, routes)
-        workshop = Workshop(view, routes, Fetcher(finder, store), mesh.host, authority.issue if authority else None)
+        workshop = Workshop(
+            view, routes, Fetcher(finder, store), settings, mesh.host, authority.issue if authority else None
+        )
         worker = Worker(workshop, settings.memory_limit)
         access = Access(settings.api_key, tuple(settings.allow_origin), loopback_only=is_loopback(settings.host))
         server = HttpServer(create_app(Services(view, placer, replies, settings.default_model), access))
@@ -106,7 +109,7 @@ async def run_node(settings: Settings, stop: asyncio.Event, on_ready: Callable[[
             background = [tasks.create_task(view.keep_reporting(worker.observe)), tasks.create_task(worker.run())]
             serving = tasks.create_task(server.serve([listener]))
             home.publish(address := Address(url, settings.api_key, mesh.port))
-            _log.info("Node %s serves %s with %d thread(s).", own.name, url, own.threads)
+            _log.info("Node %s serves %s with %d thread(s).", own.name, url, own.cpu.threads)
             if authority is None:
                 _log.info("It has no cluster key, so it stays on this machine. `covey key` makes one.")
             on_ready(address)

@@ -19,6 +19,7 @@ def paper_card(layers=32, layer_bytes=100 * MIB, expert_bytes=0, **fields):
         "output_bytes": 30 * MIB,
         "largest_tensor_bytes": 30 * MIB,
         "activation_values": 20000,
+        "parameters": 2 * layers * layer_bytes,
         "stored_bytes": layers * layer_bytes,
         "download_bytes": layers * layer_bytes,
     }

@@ -8,13 +8,14 @@ import numpy as np
 from covey.engines.llamacpp.ggml import quantize
 from covey.engines.llamacpp.probe import list_gpus
 from covey.engines.llamacpp.stage import LlamaStage
-from covey.engines.stage import Span
+from covey.engines.stage import Span, Tuning
 from covey.hardware.devices import Offload
 from covey.models.capacity import MAX_SEQUENCES, Capacity
 from covey.models.card import describe
 from covey.models.ids import ModelId
 from covey.models.library import Library
-from covey.models.slicing import WEIGHTS_FILE, Shard
+from covey.models.shard import Shard
+from covey.models.slicing import WEIGHTS_FILE
 from covey.models.source import LocalOrigin, Source, gguf_stem, open_checkpoint, select_files
 from covey.models.store import Store
 
@@ -44,7 +45,7 @@ class Model:
     def original(self, capacity=CAPACITY):
         """llama.cpp on the untouched files: the plain path."""
         paths = [self.files.paths[part] for part in self.card.source.selection.parts]
-        with closing(LlamaStage(paths, Shard(0, self.layers, self.layers), capacity, 1, Offload())) as stage:
+        with closing(LlamaStage(paths, Shard(0, self.layers, self.layers), capacity, Tuning(), Offload())) as stage:
             yield stage
 
     @contextmanager
@@ -54,7 +55,7 @@ class Model:
             for rank, (start, end) in enumerate(pairwise([0, *cuts, self.layers])):
                 shard = Shard(start, end, self.layers)
                 offload = Offload(((GPUS[0], end - start + 1),)) if rank in on_gpu else Offload()
-                stage = LlamaStage([self.shard_folder(shard) / WEIGHTS_FILE], shard, capacity, 1, offload)
+                stage = LlamaStage([self.shard_folder(shard) / WEIGHTS_FILE], shard, capacity, Tuning(), offload)
                 stages.append(stack.enter_context(closing(stage)))
             yield Chain(stages)
 

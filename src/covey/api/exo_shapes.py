@@ -27,7 +27,7 @@ def card_shape(card: ModelCard) -> Json:
         "storageSize": size(card.stored_bytes),
         "nLayers": len(card.layers),
         "hiddenSize": card.width,
-        "supportsTensor": False,
+        "supportsTensor": card.tensor_split.refusal is None,
         "numKeyValueHeads": card.kv_heads or None,
         "tasks": ["TextGeneration"],
         "components": None,
@@ -58,7 +58,7 @@ def model_shape(card: ModelCard) -> Json:
         "context_length": card.context_length,
         "tags": [],
         "storage_size_megabytes": card.stored_bytes // MIB,
-        "supports_tensor": False,
+        "supports_tensor": card.tensor_split.refusal is None,
         "tasks": ["TextGeneration"],
         "is_custom": False,
         "family": card.architecture,
@@ -72,7 +72,7 @@ def model_shape(card: ModelCard) -> Json:
 def shard_shape(instance: Instance, rank: int) -> Json:
     shard = instance.assignments[rank].shard
     return {
-        "PipelineShardMetadata": {
+        "TensorShardMetadata" if shard.shares else "PipelineShardMetadata": {
             "modelCard": card_shape(instance.card),
             "deviceRank": rank,
             "worldSize": len(instance.assignments),
@@ -81,6 +81,7 @@ def shard_shape(instance: Instance, rank: int) -> Json:
             "startLayer": shard.start,
             "endLayer": shard.end,
             "nLayers": shard.layers,
+            **({"share": shard.shares[rank]} if shard.shares else {}),
         }
     }
 
@@ -106,6 +107,9 @@ def instance_shape(instance: Instance, state: ClusterState) -> Json:
             "hostsByNode": hosts,
             "ephemeralPort": ports[0],
             "contextLength": instance.capacity.context,
+            "draftModelId": instance.wish.draft.model_id if instance.wish.draft else None,
+            "predictedTokensPerSecond": instance.tokens_per_second,
+            "peakMemoryByNode": {each.node_id: size(state.runner(each).peak_memory) for each in assignments},
             "memoryByNode": {each.node_id: size(each.allocation.ram_bytes) for each in assignments},
         }
     }

@@ -82,7 +82,7 @@ def _memory(node: NodeReport) -> Json:
 
 def _offer(node: NodeReport) -> Json:
     gpus = [{"name": gpu.name, "description": gpu.description, "available": size(gpu.available)} for gpu in node.gpus]
-    return {"isWorker": node.is_worker, "threads": node.threads, "ramBudget": size(node.ram_budget), "gpus": gpus}
+    return {"isWorker": node.is_worker, "threads": node.cpu.threads, "ramBudget": size(node.ram_budget), "gpus": gpus}
 
 
 def _backends(node: NodeReport) -> list[str]:

@@ -1,6 +1,7 @@
 """OpenAI's chat completions."""
 
 import time
+from functools import partial
 from typing import Any
 
 from fastapi import APIRouter, Request
@@ -18,7 +19,7 @@ from covey.cluster.instances import InstanceId
 from covey.control.replies import Reply
 from covey.errors import CoveyError, Failure
 
-_PATH = "/v1/chat/completions"
+_PATH, _BENCH_PATH = "/v1/chat/completions", "/bench/chat/completions"
 _DONE = b"data: [DONE]\n\n"
 
 
@@ -27,17 +28,23 @@ def _usage(finished: Finished) -> dict[str, Any]:
         "prompt_tokens": finished.prompt_tokens,
         "completion_tokens": finished.completion_tokens,
         "total_tokens": finished.prompt_tokens + finished.completion_tokens,
+        "prompt_tokens_details": {"cached_tokens": finished.cached_tokens},
+        "completion_tokens_details": {
+            "accepted_prediction_tokens": finished.accepted_guesses,
+            "rejected_prediction_tokens": finished.guessed_tokens - finished.accepted_guesses,
+        },
     }
 
 
-def _statistics(finished: Finished) -> dict[str, Any]:
+def _statistics(finished: Finished, bytes_key: str) -> dict[str, Any]:
+    is_exact = finished.cached_tokens >= finished.prompt_tokens - 1
     return {
         "prompt_tps": finished.prompt_rate,
         "generation_tps": finished.generation_rate,
         "prompt_tokens": finished.prompt_tokens,
         "generation_tokens": finished.completion_tokens,
-        "peak_memory_usage": {"in_bytes": finished.peak_memory},
-        "prefix_cache_hit": "none",
+        "peak_memory_usage": {bytes_key: finished.peak_memory},
+        "prefix_cache_hit": "none" if not finished.cached_tokens else "exact" if is_exact else "partial",
     }
 
 
@@ -47,18 +54,19 @@ class _Completion:
         self._head = {"id": f"chatcmpl-{reply.ticket.request_id}", "created": int(time.time()), "model": model_id}
         self._wants_usage_chunk = bool(body.stream_options and body.stream_options.include_usage)
 
-    async def whole(self) -> Response:
+    async def whole(self, is_benchmark: bool) -> Response:
         pieces = []
         while not isinstance(event := await self._reply.events.get(), Finished):
             if isinstance(event, Failure):
                 raise CoveyError.of(event)
             if isinstance(event, Text):
                 pieces.append(event.text)
-        message = {"role": "assistant", "content": "".join(pieces)}
+        message = {"role": "assistant", "content": "".join(pieces) + event.text}
         choice = {"index": 0, "message": message, "logprobs": None, "finish_reason": event.reason}
+        extras = {"generation_stats": _statistics(event, "inBytes")} if is_benchmark else {}
         assert self._reply.instance
         return JSONResponse(
-            {**self._head, "object": "chat.completion", "choices": [choice], "usage": _usage(event)},
+            {**self._head, "object": "chat.completion", "choices": [choice], "usage": _usage(event), **extras},
             headers={INSTANCE_HEADER: self._reply.instance.instance_id},
         )
 
@@ -81,7 +89,8 @@ class _Completion:
                     last = self._chunk({}, event.reason) + self._chunk(None, usage=_usage(event))
                 else:
                     last = self._chunk({}, event.reason, usage=_usage(event))
-                return last + b": generation_stats %b\n\n" % encode(_statistics(event)) + _DONE
+                tail = self._chunk({"content": event.text}) if event.text else b""
+                return tail + last + b": generation_stats %b\n\n" % encode(_statistics(event, "in_bytes")) + _DONE
             case Failure():
                 return b"data: %b\n\n" % encode(failure_body(_PATH, event)) + _DONE
 
@@ -90,15 +99,18 @@ def routes(services: Services) -> APIRouter:
     router = APIRouter()
 
     @router.post(_PATH, openapi_extra=documented(ChatBody))
+    @router.post(_BENCH_PATH, openapi_extra=documented(ChatBody), name="bench")
     async def chat(request: Request) -> Response:
-        body = await read_body(request, ChatBody)
+        body, is_benchmark = await read_body(request, ChatBody), request.scope["path"] == _BENCH_PATH
         if not (model_id := body.model or services.default_model):
             raise CoveyError("model: name one, or start the node with --default-model.")
         wanted = request.headers.get(INSTANCE_HEADER)
-        opened = services.replies.open(model_id, body.translate, InstanceId(wanted) if wanted else None)
+        opened = services.replies.open(
+            model_id, partial(body.translate, is_benchmark=is_benchmark), InstanceId(wanted) if wanted else None
+        )
         if not body.stream:
             with opened as reply:
-                return await _Completion(reply, model_id, body).whole()
+                return await _Completion(reply, model_id, body).whole(is_benchmark)
 
         async def write(send: Send) -> None:
             with opened as reply:

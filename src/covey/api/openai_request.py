@@ -76,6 +76,8 @@ class ChatBody(BaseModel):
     seed: _Integer | None = None
     enable_thinking: bool | None = None
     reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh"] | None = None
+    speculate: bool | None = None
+    use_prefix_cache: bool | None = None
     chat_template_kwargs: dict[str, str | bool | _Integer | float | None] | None = None
 
     @model_validator(mode="after")
@@ -94,7 +96,7 @@ class ChatBody(BaseModel):
             options["enable_thinking"] = self.enable_thinking
         return options | (self.chat_template_kwargs or {})
 
-    def translate(self, card: ModelCard) -> ChatRequest:
+    def translate(self, card: ModelCard, is_benchmark: bool = False) -> ChatRequest:
         chosen = self.model_dump(include=set(Sampling.__struct_fields__), exclude_none=True)
         return ChatRequest(
             messages=tuple(message.translate() for message in self.messages),
@@ -102,4 +104,7 @@ class ChatBody(BaseModel):
             max_tokens=self.max_completion_tokens or self.max_tokens,
             stop=tuple(self.stop or ()),
             template_options=self._template_options(),
+            uses_prefix_cache=not is_benchmark if self.use_prefix_cache is None else self.use_prefix_cache,
+            speculates=not is_benchmark if self.speculate is None else self.speculate,
+            ignores_end=is_benchmark,
         )

@@ -1,9 +1,9 @@
 """Errors, as HTTP clients see them."""
 
+from collections.abc import Sequence
 from http import HTTPStatus
 from typing import Any
 
-from pydantic import ValidationError
 from starlette.responses import JSONResponse
 
 from covey.errors import Failure, Fault
@@ -43,12 +43,11 @@ def failure_response(path: str, failure: Failure) -> JSONResponse:
     return JSONResponse(failure_body(path, failure), _STATUS[failure.fault], headers)
 
 
-def invalid_body_response(path: str, error: ValidationError) -> JSONResponse:
+def invalid_request_response(path: str, errors: Sequence[Any]) -> JSONResponse:
     """Names fields and never quotes their values, which may be prompts."""
-    problems = error.errors(include_url=False, include_context=False, include_input=False)[:20]
+    problems = [{key: each[key] for key in ("type", "loc", "msg")} for each in errors[:20]]
     place, reason = ".".join(map(str, problems[0]["loc"])), problems[0]["msg"].removeprefix("Value error, ")
     message = f"{place}: {reason}." if place else f"{reason}."
     if path.endswith("/chat/completions"):
         return error_response(path, 400, message)
-    detail = [{**problem, "loc": ["body", *problem["loc"]]} for problem in problems]
-    return JSONResponse({**_error_body(path, 422, message), "detail": detail}, 422)
+    return JSONResponse({**_error_body(path, 422, message), "detail": problems}, 422)

@@ -20,19 +20,24 @@ class PromptProgress(Struct, frozen=True, tag=True):
 
 class Text(Struct, frozen=True, tag=True):
     text: str  # whole characters only
+    tokens: list[int] = []  # all since the last `Text`, with which the reply can be resumed
 
 
 class Finished(Struct, frozen=True, tag=True):
     reason: FinishReason
+    text: str  # the last of it
     prompt_tokens: int
     completion_tokens: int
     prompt_seconds: float  # from the first prompt chunk to the first token
     generation_seconds: float  # from the first token to the last
     peak_memory: int = 0  # the lead's
+    cached_tokens: int = 0
+    guessed_tokens: int = 0
+    accepted_guesses: int = 0
 
     @property
     def prompt_rate(self) -> float:
-        return self.prompt_tokens / self.prompt_seconds if self.prompt_seconds else 0.0
+        return (self.prompt_tokens - self.cached_tokens) / self.prompt_seconds if self.prompt_seconds else 0.0
 
     @property
     def generation_rate(self) -> float:

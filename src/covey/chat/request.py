@@ -39,3 +39,6 @@ class ChatRequest(Struct, frozen=True, kw_only=True):
     max_tokens: int | None = None
     stop: tuple[str, ...] = ()
     template_options: dict[str, Any] = {}
+    uses_prefix_cache: bool = True
+    speculates: bool = True
+    ignores_end: bool = False  # never choose a token that ends the reply

@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
+from urllib.parse import urlencode
 
 import httpx2
 
@@ -35,8 +36,8 @@ class NodeClient:
         except httpx2.HTTPError as error:
             raise CoveyError(f"Lost the node at {self.url}: {error}", Fault.UNAVAILABLE) from error
 
-    def call(self, method: str, path: str, body: Json | None = None) -> Any:
-        with self._open(method, path, body, {}) as response:
+    def call(self, method: str, path: str, body: Json | None = None, query: Json | None = None) -> Any:
+        with self._open(method, f"{path}?{urlencode(query)}" if query else path, body, {}) as response:
             return json.loads(response.read())
 
     def state(self) -> Json:

@@ -26,7 +26,14 @@ class Sharding(StrEnum):
 
 ModelArgument = Annotated[str, typer.Argument(help="owner/repo, local/NAME or a path, with an optional :QUANT.")]
 NodesOption = Annotated[int | None, typer.Option(min=1, metavar="N", help="Use exactly this many nodes.")]
-ShardingOption = Annotated[Sharding | None, typer.Option(case_sensitive=False, help="How to split the model.")]
+ShardingOption = Annotated[
+    Sharding | None, typer.Option(case_sensitive=False, help="How to split the model. Default: the fastest way.")
+]
+
+
+DraftOption = Annotated[
+    str | None, typer.Option(metavar="MODEL", help="A small model that guesses ahead for this one.")
+]
 
 
 class Part(NamedTuple):
@@ -42,6 +49,7 @@ class Placed(NamedTuple):
     model_id: str
     sharding: Sharding
     context: int
+    draft: str | None
     parts: list[Part]
 
     @property
@@ -63,8 +71,13 @@ def read_instances(state: Json) -> dict[str, Placed]:
             ((status, details),) = state["runners"][runner_id].items()
             name = state["nodeIdentities"].get(node_id, {}).get("friendlyName", "(a node that left)")
             share = f"layers {shard['startLayer']}-{shard['endLayer'] - 1}"
+            if "share" in shard:
+                total = sum(each["TensorShardMetadata"]["share"] for each in assigned["runnerToShard"].values())
+                sharding, share = Sharding.TENSOR, f"{share} ({shard['share'] / total:.0%} of each)"
             parts.append(Part(node_id, name, share, status.removeprefix("Runner"), details))
-        instances[instance_id] = Placed(instance_id, assigned["modelId"], sharding, instance["contextLength"], parts)
+        instances[instance_id] = Placed(
+            instance_id, assigned["modelId"], sharding, instance["contextLength"], instance["draftModelId"], parts
+        )
     return instances
 
 
@@ -80,19 +93,30 @@ def resolve_model(text: str, settings: Settings) -> str:
 
 
 def find_or_place(
-    client: NodeClient, model_id: str, nodes: int | None, sharding: Sharding | None, context: int | None
+    client: NodeClient,
+    model_id: str,
+    nodes: int | None,
+    sharding: Sharding | None,
+    context: int | None,
+    draft: str | None,
 ) -> tuple[str, bool]:
     """The id of an instance as asked for, and whether it is new."""
     for placed in read_instances(client.state()).values():
-        wishes = ((nodes, len(placed.parts)), (sharding, placed.sharding), (context, placed.context))
+        wishes = (
+            (nodes, len(placed.parts)),
+            (sharding, placed.sharding),
+            (context, placed.context),
+            (draft, placed.draft),
+        )
         if placed.model_id == model_id and not placed.failure and all(want in (None, has) for want, has in wishes):
             return placed.instance_id, False
     body = {
         "model_id": model_id,
-        "sharding": (sharding or Sharding.PIPELINE).title(),
+        "sharding": sharding.title() if sharding else "Fastest",
         "min_nodes": nodes or 1,
         "max_nodes": nodes,
         "context_length": context,
+        "draft_model_id": draft,
     }
     with Console(stderr=True).status("Reading the model's description"):
         return client.call("POST", "/place_instance", body)["instance_id"], True

@@ -5,6 +5,7 @@ import typer
 from covey.cli import options
 from covey.cli.client import require_node
 from covey.cli.instances import (
+    DraftOption,
     ModelArgument,
     NodesOption,
     ShardingOption,
@@ -20,6 +21,7 @@ def load(
     model: ModelArgument,
     nodes: NodesOption = None,
     sharding: ShardingOption = None,
+    draft_model: DraftOption = None,
     context: options.Context = None,
     home: options.HomeFolder = None,
     host: options.Host = None,
@@ -29,6 +31,13 @@ def load(
     """Place a model on the cluster, and wait until it is ready."""
     settings = load_settings(invocation.params)
     client = require_node(settings)
-    instance_id, _ = find_or_place(client, resolve_model(model, settings), nodes, sharding, context)
+    instance_id, _ = find_or_place(
+        client,
+        resolve_model(model, settings),
+        nodes,
+        sharding,
+        context,
+        draft_model and resolve_model(draft_model, settings),
+    )
     placed = wait_until_ready(client, instance_id)
     typer.echo(f"{placed.model_id} is ready, with a context of {placed.context} tokens. {placed.layout}")

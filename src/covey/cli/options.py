@@ -18,6 +18,7 @@ HomeFolder = Annotated[Path | None, _option("Node", "Holds everything that the n
 Name = Annotated[str | None, _option("Node", "The node's name. Default: the machine's.", "NAME")]
 Threads = Annotated[int | None, _option("Node", "Compute threads. Default: the cores that it may use.", "N")]
 MemoryLimit = Annotated[str | None, _option("Node", "The most RAM for models, such as 6GB.", "SIZE")]
+TuneFor = Annotated[str | None, _option("Node", "balanced (the default), prompts, replies or off.", "GOAL")]
 NoWorker = Annotated[bool, _switch("Node", "--no-worker", "Serve the API and hold no part of a model.")]
 
 Host = Annotated[str | None, _option("API", "The API's address. Default: 127.0.0.1.", "ADDR")]

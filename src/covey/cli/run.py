@@ -11,6 +11,7 @@ import typer
 from covey.cli import options
 from covey.cli.client import Json, NodeClient
 from covey.cli.instances import (
+    DraftOption,
     ModelArgument,
     NodesOption,
     Placed,
@@ -79,6 +80,7 @@ def run(
     prompt: Annotated[str | None, typer.Argument(help="Without one, a chat starts.")] = None,
     nodes: NodesOption = None,
     sharding: ShardingOption = None,
+    draft_model: DraftOption = None,
     local_nodes: LocalNodesOption = None,
     system: Annotated[str | None, typer.Option(metavar="TEXT", help="A system message.")] = None,
     temperature: Annotated[float | None, typer.Option(min=0, max=100, metavar="T", help="0 is greedy.")] = None,
@@ -87,6 +89,7 @@ def run(
     home: options.HomeFolder = None,
     threads: options.Threads = None,
     memory_limit: options.MemoryLimit = None,
+    tune_for: options.TuneFor = None,
     host: options.Host = None,
     port: options.Port = None,
     api_key: options.ApiKey = None,
@@ -101,7 +104,14 @@ def run(
     body = {"model": model_id, "temperature": temperature, "max_tokens": max_tokens, "seed": seed}
     messages = [] if system is None else [{"role": "system", "content": system}]
     with node_for_the_occasion(settings, local_nodes, nodes) as (client, is_temporary):
-        instance_id, is_new = find_or_place(client, model_id, local_nodes or nodes, sharding, context)
+        instance_id, is_new = find_or_place(
+            client,
+            model_id,
+            local_nodes or nodes,
+            sharding,
+            context,
+            draft_model and resolve_model(draft_model, settings),
+        )
         try:
             placed = wait_until_ready(client, instance_id)
             if prompt is None:

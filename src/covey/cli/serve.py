@@ -26,6 +26,7 @@ def serve(
     name: options.Name = None,
     threads: options.Threads = None,
     memory_limit: options.MemoryLimit = None,
+    tune_for: options.TuneFor = None,
     no_worker: options.NoWorker = False,
     host: options.Host = None,
     port: options.Port = None,

@@ -4,39 +4,32 @@ import json
 from typing import Annotated
 
 import typer
-from rich.console import Console
 from rich.table import Table
 
 from covey.cli import options
 from covey.cli.client import Json, require_node
 from covey.cli.instances import Placed, read_instances
+from covey.cli.tables import print_plainly, table
 from covey.cli.unload import SHORT_ID_LENGTH
 from covey.config.settings import load_settings
 from covey.units import format_size
 
 
-def _table(*headings: str) -> Table:
-    table = Table(box=None, pad_edge=False)
-    for heading in headings:
-        table.add_column(heading, overflow="fold")
-    return table
-
-
 def _nodes(state: Json) -> Table:
-    table = _table("Node", "Threads", "RAM for models", "GPUs")
+    rows = table("Node", "Threads", "RAM for models", "GPUs")
     for node_id, offer in sorted(state["nodeOffers"].items()):
         gpus = ", ".join(f"{gpu['description']} ({format_size(gpu['available']['inBytes'])})" for gpu in offer["gpus"])
         memory = format_size(offer["ramBudget"]["inBytes"]) if offer["isWorker"] else "none (--no-worker)"
-        table.add_row(state["nodeIdentities"][node_id]["friendlyName"], str(offer["threads"]), memory, gpus or "-")
-    return table
+        rows.add_row(state["nodeIdentities"][node_id]["friendlyName"], str(offer["threads"]), memory, gpus or "-")
+    return rows
 
 
 def _instances(instances: list[Placed]) -> Table:
-    table = _table("Instance", "Model", "Context", "Shards")
+    rows = table("Instance", "Model", "Context", "Shards")
     for placed in instances:
         shards = "\n".join(f"{part.node_name}: {part.share} ({part.status.lower()})" for part in placed.parts)
-        table.add_row(placed.instance_id[:SHORT_ID_LENGTH], placed.model_id, str(placed.context), shards)
-    return table
+        rows.add_row(placed.instance_id[:SHORT_ID_LENGTH], placed.model_id, str(placed.context), shards)
+    return rows
 
 
 def status(
@@ -52,10 +45,7 @@ def status(
     if as_json:
         typer.echo(json.dumps(state, indent=2))
         return
-    console, instances = Console(markup=False, emoji=False, highlight=False), list(read_instances(state).values())
-    if not console.is_terminal:
-        console.width = 1000
-    console.print(_nodes(state), "", _instances(instances) if instances else "No model is loaded.")
+    instances = list(read_instances(state).values())
     problems = [f"{each.model_id}: {each.failure}" for each in instances if each.failure]
-    for problem in (*problems, *(node["reason"] for node in state["refusedNodes"])):
-        console.print(problem)
+    problems += [node["reason"] for node in state["refusedNodes"]]
+    print_plainly(_nodes(state), "", _instances(instances) if instances else "No model is loaded.", *problems)

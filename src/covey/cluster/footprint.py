@@ -1,14 +1,17 @@
 """How much memory a shard needs, and how it is spread over a node's GPUs and RAM."""
 
 from collections.abc import Sequence
-from itertools import accumulate
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from covey.cluster.instances import Allocation
+from covey.cluster.offers import Offer
 from covey.hardware.devices import Gpu, Offload
 from covey.models.capacity import Capacity
 from covey.models.card import Layer, ModelCard
-from covey.models.slicing import Shard
+from covey.models.shard import Shard
+from covey.models.tensor_split import Divisible, vocabulary_range
 from covey.units import MIB, round_up
 
 PROCESS_BYTES = 96 * MIB  # the interpreter, the libraries and llama.cpp's graphs
@@ -17,84 +20,133 @@ GPU_RUNTIME_BYTES = 512 * MIB  # on each discrete GPU, and as much again in RAM
 _KV_VALUE_BYTES = {"f16": 2.0, "q8_0": 34 / 32}
 _KV_CELL_BYTES = 256  # llama.cpp's bookkeeping
 
+# A number of bytes, or an array of them for many shards at once.
+Bytes = Any
 
-class Budget(NamedTuple):
-    """The memory that a node has left."""
 
-    ram: int
-    gpus: tuple[Gpu, ...] = ()
+class Load(NamedTuple):
+    """What a GPU may hold of a shard."""
+
+    weights: Bytes  # with the experts
+    experts: Bytes
+    cache: Bytes
+    snapshots: Bytes  # these stay in RAM
+
+    @property
+    def movable(self) -> Bytes:
+        return self.weights + self.cache
 
 
 class Footprint:
-    def __init__(self, card: ModelCard, capacity: Capacity) -> None:
-        self._card, self._capacity = card, capacity
+    def __init__(self, card: ModelCard, capacity: Capacity, draft: ModelCard | None = None) -> None:
+        self.card, self.capacity = card, capacity
         self._cells = round_up(max(capacity.context, capacity.batch_rows), 256)
-        self._layers = [self._layer_bytes(layer) for layer in card.layers]
-        self._sums = [0, *accumulate(self._layers)]
-        self._largest_unit = max(*self._layers, card.output_bytes)
+        self._layers = np.array([self._layer_load(layer) for layer in card.layers], np.float64)  # [layers, 4]
+        self._sums = np.concatenate([np.zeros((1, 4)), self._layers.cumsum(axis=0)])
+        self._largest_unit = max((self._layers[:, 0] + self._layers[:, 2]).max(), card.output_bytes)
         # Activations, the attention masks, and the logits before and after they are copied out.
         row_bytes = 4 * card.activation_values + 4 * self._cells * (2 if card.window else 1)
         self._compute = capacity.batch_rows * row_bytes + 8 * capacity.outputs * card.vocabulary
+        self._draft_bytes = 0
+        if draft:
+            whole = Shard(0, len(draft.layers), len(draft.layers))
+            self._draft_bytes = (
+                Footprint(draft, capacity.for_draft()).allocate(whole, Offer(0)).ram_bytes - PROCESS_BYTES
+            )
 
-    def _layer_bytes(self, layer: Layer) -> int:
-        capacity, cells = self._capacity, self._cells
+    def _layer_load(self, layer: Layer) -> Load:
+        capacity, window = self.capacity, self.card.window
+        cell_bytes, cells, saved = layer.kv_values * _KV_VALUE_BYTES[capacity.kv_type], self._cells, 0
         if layer.kind == "window":
-            cells = min(cells, round_up(self._card.window * capacity.sequences + capacity.batch_rows, 256))
-        cache = int(cells * layer.kv_values * _KV_VALUE_BYTES[capacity.kv_type])
-        return layer.weight_bytes + cache + layer.state_bytes * capacity.sequences
+            cells, saved = min(cells, round_up(window * capacity.slots + capacity.batch_rows, 256)), min(cells, window)
+        cache = cells * cell_bytes + layer.state_bytes * capacity.slots
+        snapshots = capacity.snapshots * (saved * cell_bytes + layer.state_bytes)
+        return Load(layer.weight_bytes, layer.expert_bytes, cache, snapshots)
 
-    def movable(self, shard: Shard) -> int:
-        """Weights and caches: what a GPU may hold."""
-        return self._sums[shard.end] - self._sums[shard.start] + (self._card.output_bytes if shard.is_lead else 0)
+    def _own_layers(self, shard: Shard) -> tuple[Any, float]:
+        """The shard's part of each layer's load, and of the output layer."""
+        layers, output = self._layers[shard.start : shard.end], self.card.output_bytes * shard.has_output
+        if not shard.shares:
+            return layers, output
 
-    def _fixed_ram(self, shard: Shard, budget: Budget) -> int:
-        card = self._card
+        def share(part: Divisible) -> float:
+            start, end = shard.own_units(part.units)
+            return (end - start) / part.units
+
+        split = self.card.tensor_split
+        attention = share(split.attention) if split.divides_attention(len(shard.shares)) else 1.0
+        others = sum(part.size * (1 - share(part)) for part in split.feed_forward) + split.attention.size * (
+            1 - attention
+        )
+        experts = share(max(split.feed_forward, key=lambda part: part.size))
+        start, end = vocabulary_range(self.card.vocabulary, shard)
+        scales = (1 - others / layers[:, 0].sum(), experts, attention, attention)
+        return layers * scales, output * (end - start) / self.card.vocabulary
+
+    def load(self, shard: Shard) -> Load:
+        layers, output = self._own_layers(shard)
+        weights, *rest = layers.sum(axis=0)
+        return Load(weights + output, *rest)
+
+    def stage_loads(self, has_output: bool) -> Load:
+        """Of every run of layers at once, indexed [start, end]."""
+        weights, *rest = (sums[None, :] - sums[:, None] for sums in self._sums.T)
+        return Load(weights + self.card.output_bytes * has_output, *rest)
+
+    def _fixed_ram(self, role: Shard, offer: Offer) -> int:
+        card = self.card
         # Loading passes each tensor through a buffer, which is gone before the compute buffers exist.
         total = PROCESS_BYTES + _KV_CELL_BYTES * self._cells + max(self._compute, card.largest_tensor_bytes)
-        total += 16 * self._capacity.batch_rows * card.width  # hidden states on their way in and out
-        if shard.is_lead:
-            total += TOKENIZER_BYTES_PER_TOKEN * card.vocabulary
-            total += card.embedding_bytes if shard.is_first else card.placeholder_bytes
-        return total + (GPU_RUNTIME_BYTES if any(not gpu.shares_ram for gpu in budget.gpus) else 0)
+        total += 16 * self.capacity.batch_rows * card.width  # hidden states on their way in and out
+        if role.has_output:
+            total += card.embedding_bytes if role.is_whole else card.placeholder_bytes
+        if role.is_lead:
+            total += TOKENIZER_BYTES_PER_TOKEN * card.vocabulary + self._draft_bytes
+        return total + (GPU_RUNTIME_BYTES if any(not gpu.shares_ram for gpu in offer.gpus) else 0)
 
     def _gpu_overhead(self, gpu: Gpu) -> int:
         return self._compute + (0 if gpu.shares_ram else GPU_RUNTIME_BYTES)
 
-    def gpu_room(self, budget: Budget) -> int:
+    def gpu_room(self, offer: Offer) -> float:
         """Movable bytes that the GPUs are sure to take."""
-        rooms = [gpu.available - self._gpu_overhead(gpu) for gpu in budget.gpus]
+        rooms = [gpu.available - self._gpu_overhead(gpu) for gpu in offer.gpus]
         # Layers are not divided, so each step from one GPU to the next may leave a gap.
-        return max(0, sum(max(0, room) for room in rooms) - self._largest_unit * max(0, len(rooms) - 1))
+        return float(max(0, sum(max(0, room) for room in rooms) - self._largest_unit * max(0, len(rooms) - 1)))
 
-    def ram_needed(self, shard: Shard, budget: Budget) -> int:
+    def ram_needed(self, load: Load, role: Shard, offer: Offer) -> Bytes:
         """An upper bound on `allocate(...).ram_bytes` that is quick enough to search with."""
-        fixed, movable = self._fixed_ram(shard, budget), self.movable(shard)
-        if any(gpu.shares_ram for gpu in budget.gpus):
-            return fixed + movable + self._compute
-        room = self.gpu_room(budget)
-        return fixed + (0 if movable <= room else min(movable, movable - room + self._largest_unit))
+        fixed, movable = self._fixed_ram(role, offer) + load.snapshots, load.movable
+        if not offer.gpus:
+            return fixed + movable
+        if any(gpu.shares_ram for gpu in offer.gpus):
+            return fixed + movable + self._compute * len(offer.gpus)
+        room = self.gpu_room(offer)
+        return fixed + np.where(movable <= room, 0, np.minimum(movable, movable - room + self._largest_unit))
 
-    def allocate(self, shard: Shard, budget: Budget) -> Allocation:
+    def allocate(self, shard: Shard, offer: Offer) -> Allocation:
         """Fills the GPUs. Experts leave first: a token uses few of them, and all of every other weight."""
-        layers = range(shard.start, shard.end)
-        experts = [self._card.layers[layer].expert_bytes for layer in layers]
-        units = [*(self._layers[layer] for layer in layers), self._card.output_bytes if shard.is_lead else 0]
+        layers, output = self._own_layers(shard)
+        experts = [int(size) for size in layers[:, 1]]
+        units = [*(int(size) for size in layers[:, 0] + layers[:, 2]), int(output)]
+        ram = self._fixed_ram(shard, offer) + sum(units) + int(layers[:, 3].sum())
         in_ram = 0
-        taken = self._fill(units, budget.gpus)
-        while budget.gpus and sum(map(len, taken)) < len(units) and any(experts[in_ram:]):
+        taken = self._fill(units, offer.gpus)
+        while offer.gpus and sum(map(len, taken)) < len(units) and any(experts[in_ram:]):
             units[in_ram] -= experts[in_ram]
             in_ram += 1
-            taken = self._fill(units, budget.gpus)
+            taken = self._fill(units, offer.gpus)
 
-        used = [(gpu, sizes) for gpu, sizes in zip(budget.gpus, taken, strict=True) if any(sizes)]
+        used = [(gpu, sizes) for gpu, sizes in zip(offer.gpus, taken, strict=True) if any(sizes)]
+        if not used:
+            scores = 4 * self.card.heads * self.capacity.batch_rows * self._cells
+            is_cheap = self.capacity.kv_type == "f16" and scores <= min(ram // 4, offer.ram - ram)
+            return Allocation(ram + scores * is_cheap, plain_attention=is_cheap)
         gpu_bytes = {gpu.name: sum(sizes) + self._gpu_overhead(gpu) for gpu, sizes in used}
-        ram = self._fixed_ram(shard, budget) + self.movable(shard) - sum(sum(sizes) for _, sizes in used)
-        ram += sum(gpu_bytes[gpu.name] for gpu, _ in used if gpu.shares_ram)
+        ram += sum(gpu_bytes[gpu.name] * gpu.shares_ram - sum(sizes) for gpu, sizes in used)
         # A GPU that got only the empty output layer is left out, and the one before it takes that.
         counts = [len(sizes) for _, sizes in used]
-        if counts:
-            counts[-1] += sum(map(len, taken)) - sum(counts)
-        return Allocation(ram, gpu_bytes, Offload(tuple(zip(gpu_bytes, counts, strict=True)), in_ram if used else 0))
+        counts[-1] += sum(map(len, taken)) - sum(counts)
+        return Allocation(ram, gpu_bytes, Offload(tuple(zip(gpu_bytes, counts, strict=True)), in_ram))
 
     def _fill(self, units: Sequence[int], gpus: Sequence[Gpu]) -> list[list[int]]:
         """The units that each GPU takes. llama.cpp offloads trailing layers, so both lists are used from the end."""

@@ -1,17 +1,35 @@
 """An instance: one loaded copy of a model, and where its shards are."""
 
-from typing import NewType
+from typing import Literal, NewType
 
 from msgspec import Struct
 
 from covey.hardware.devices import Offload
-from covey.models.capacity import Capacity
+from covey.models.capacity import Capacity, KvType
 from covey.models.card import ModelCard
-from covey.models.slicing import Shard
+from covey.models.shard import Shard
 
 NodeId = NewType("NodeId", str)
 InstanceId = NewType("InstanceId", str)
 RunnerId = NewType("RunnerId", str)
+
+
+Sharding = Literal["pipeline", "tensor"]
+
+
+class Wish(Struct, frozen=True, kw_only=True):
+    """What was asked of an instance."""
+
+    sharding: Sharding | None = None  # None for whatever is fastest
+    min_nodes: int = 1
+    max_nodes: int | None = None
+    required_nodes: tuple[NodeId, ...] = ()
+    layout: tuple[tuple[NodeId, Shard], ...] = ()  # exactly these shards, by rank
+    context: int | None = None  # exactly this; by default the model's own, reduced to what fits
+    context_limit: int | None = None  # takes the place of the model's own, if that is longer
+    sequences: int = 8
+    kv_type: KvType = "f16"
+    draft: ModelCard | None = None  # runs on the lead
 
 
 class Allocation(Struct, frozen=True):
@@ -20,6 +38,7 @@ class Allocation(Struct, frozen=True):
     ram_bytes: int  # with that of GPUs that share RAM
     gpu_bytes: dict[str, int] = {}
     offload: Offload = Offload()
+    plain_attention: bool = False  # there is room for attention scores, so flash attention is optional
 
 
 class Assignment(Struct, frozen=True):
@@ -36,6 +55,12 @@ class Instance(Struct, frozen=True):
     card: ModelCard
     capacity: Capacity
     assignments: tuple[Assignment, ...]  # by rank
+    wish: Wish
+    tokens_per_second: float  # predicted, for one stream
+
+    @property
+    def sharding(self) -> Sharding:
+        return "tensor" if self.lead.shard.shares else "pipeline"
 
     @property
     def lead(self) -> Assignment:

@@ -1,36 +1,30 @@
-"""Chooses nodes, cuts and a context length for a model, by free memory."""
+"""Chooses nodes, their order, the kind of split and a context length for a model."""
 
-from collections.abc import Mapping, Sequence
-from typing import Literal, NamedTuple
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
-from msgspec import Struct
 from msgspec.structs import replace
 
-from covey.cluster.footprint import Budget, Footprint
-from covey.cluster.instances import Allocation, NodeId
-from covey.cluster.state import ClusterState
+from covey.cluster.division import Division, assess, divide_layers, divide_tensors
+from covey.cluster.footprint import Footprint
+from covey.cluster.instances import Allocation, Assignment, Instance, InstanceId, NodeId, RunnerId, Sharding, Wish
+from covey.cluster.offers import Offers
+from covey.cluster.prediction import compute_seconds, token_seconds
+from covey.cluster.reports import NodeReport
 from covey.errors import CoveyError, Fault
-from covey.models.capacity import Capacity, KvType
+from covey.models.capacity import Capacity
 from covey.models.card import ModelCard
-from covey.models.slicing import Shard
+from covey.models.shard import Shard
 from covey.units import format_size
 
-Sharding = Literal["pipeline", "tensor"]
 # Another node is used before the context falls below the first. The model is refused before it falls below the last.
 CONTEXT_FLOORS = (4096, 512)
 _CONTEXT_STEP = 256
-# Where a model already overflows the GPUs, a longer context may push this much more of it off them.
-_SPILL_GROWTH = 1.25
-
-
-class Wish(Struct, frozen=True, kw_only=True):
-    sharding: Sharding = "pipeline"
-    min_nodes: int = 1
-    max_nodes: int | None = None
-    context: int | None = None  # exactly this; by default the model's own, reduced to what fits
-    context_limit: int | None = None  # takes the place of the model's own, if that is longer
-    sequences: int = 8
-    kv_type: KvType = "f16"
+_SPARE_SLOTS = 8
+_LONGER_CONTEXT_COST = 1.15  # how much slower a longer context may make the slowest shard
+_WORTH_A_NODE = 1.1  # the gain in speed for which another node is used
+_EXTRA_STAGES, _MOST_RANKS_UNASKED = 3, 8
 
 
 class PlannedShard(NamedTuple):
@@ -42,130 +36,196 @@ class PlannedShard(NamedTuple):
 class Plan(NamedTuple):
     capacity: Capacity
     shards: tuple[PlannedShard, ...]
+    tokens_per_second: float
 
 
-class _Cuts(NamedTuple):
-    """Compared in field order, so the smallest is the best."""
-
-    missing: int
-    off_gpu: int
-    fullest: float
-    shards: tuple[tuple[int, int], ...]
+class _Option(NamedTuple):
+    seconds: float  # for one token
+    nodes: Sequence[NodeId]
+    division: Division
 
 
-def free_budgets(state: ClusterState) -> dict[NodeId, Budget]:
-    """Counts what instances were given, not what they use so far, so one that is still loading keeps its room."""
-    assignments = [each for instance in state.working_instances() for each in instance.assignments]
-    budgets = {}
-    for node in state.nodes.values():
-        given = [each.allocation for each in assignments if each.node_id == node.node_id]
-        gpus = tuple(
-            replace(gpu, available=max(0, gpu.available - sum(each.gpu_bytes.get(gpu.name, 0) for each in given)))
-            for gpu in node.gpus
-        )
-        if node.is_worker:
-            budgets[node.node_id] = Budget(max(0, node.ram_budget - sum(each.ram_bytes for each in given)), gpus)
-    return budgets
+class _Planner:
+    def __init__(self, card: ModelCard, offers: Offers, wish: Wish, context: int) -> None:
+        self._card, self._offers, self._wish, self._context = card, offers, wish, context
+        self._footprint = self._footprint_at(context)
+        self.shortfalls: list[tuple[int, int]] = []  # (bytes, nodes)
+
+    def _footprint_at(self, context: int) -> Footprint:
+        # A slot costs nothing unless layers keep state for each sequence.
+        spare = _SPARE_SLOTS if self._card.rewinds else 0
+        capacity = Capacity(context, self._wish.sequences, self._wish.kv_type, spare_slots=spare)
+        return Footprint(self._card, capacity, self._wish.draft)
+
+    def _divide(self, footprint: Footprint, nodes: Sequence[NodeId], sharding: Sharding) -> Division | None:
+        offers = [self._offers[node] for node in nodes]
+        if self._wish.layout:
+            return assess(footprint, offers, [shard for _, shard in self._wish.layout])
+        return divide_tensors(footprint, offers) if sharding == "tensor" else divide_layers(footprint, offers)
+
+    def _rankings(self, pool: Sequence[NodeId], count: int) -> Iterator[list[NodeId]]:
+        """Nodes from best to worst: by their speed on an even share, by that and their link to the best, by memory."""
+        layers, offers = len(self._card.layers), self._offers
+        whole = self._footprint.load(Shard(0, layers, layers))
+        share = type(whole)(*(size / count for size in whole))
+        seconds = {node: float(compute_seconds(self._footprint, share, offers[node])) for node in pool}
+        by_speed = sorted(pool, key=lambda node: (seconds[node], -offers[node].memory, node))
+        yield by_speed
+        for first in by_speed[:2]:
+            delays = {node: 0 if node == first else offers[first].link_to(node).delay for node in pool}
+            yield sorted(by_speed, key=lambda node: seconds[node] + layers * delays[node] if node != first else 0)
+        yield sorted(by_speed, key=lambda node: -offers[node].memory)
+
+    def _in_ring_order(self, nodes: Sequence[NodeId]) -> tuple[NodeId, ...]:
+        """The largest node leads, and so comes last. Each node before it is the nearest that is left."""
+        left = sorted(nodes)
+        ring = [max(left, key=lambda node: round(self._offers[node].memory / 2**30))]
+        left.remove(ring[0])
+        while left:
+            ring.insert(0, min(left, key=lambda node: round(self._offers[node].link_to(ring[0]).delay, 3)))
+            left.remove(ring[0])
+        return tuple(ring)
+
+    def _groups(self, sharding: Sharding, count: int) -> list[tuple[NodeId, ...]]:
+        if self._wish.layout:
+            return [tuple(node for node, _ in self._wish.layout)]
+        pools = [list(self._offers)]
+        if sharding == "tensor":  # unlike back ends round differently, and the ranks would drift apart
+            backends = sorted({offer.backend for offer in self._offers.values()})
+            pools = [[node for node in pools[0] if self._offers[node].backend == each] for each in backends]
+        needed, chosen = list(self._wish.required_nodes), dict[frozenset[NodeId], None]()
+        for pool in pools:
+            if len(needed) <= count <= len(pool) and set(needed) <= set(pool):
+                for ranking in self._rankings(pool, count):
+                    chosen[frozenset([*needed, *(node for node in ranking if node not in needed)][:count])] = None
+        return [self._in_ring_order(list(group)) for group in chosen]
+
+    def best_on(self, sharding: Sharding, count: int) -> _Option | None:
+        options = []
+        for nodes in self._groups(sharding, count):
+            if (division := self._divide(self._footprint, nodes, sharding)) and division.missing:
+                self.shortfalls.append((division.missing, count))
+            elif division:
+                parts = list(zip(nodes, division.shards, strict=True))
+                options.append(_Option(token_seconds(self._footprint, parts, self._offers), nodes, division))
+        return min(options, key=lambda option: option.seconds, default=None)
+
+    def fitting(self, sharding: Sharding, counts: range) -> Iterator[_Option]:
+        """The best option for each number of nodes that fits, from the fewest."""
+        layers = len(self._card.layers)
+        needed = self._footprint.load(Shard(0, layers, layers)).movable
+        largest = sorted((offer.memory for offer in self._offers.values()), reverse=True)
+        for count in counts:
+            is_hopeless = sum(largest[:count]) < needed and count != counts[-1]
+            if not is_hopeless and (option := self.best_on(sharding, count)):
+                yield option
+
+    def finish(self, option: _Option) -> Plan:
+        """Lengthens the context as far as memory and speed allow."""
+        footprint, division = self._footprint, option.division
+        sharding: Sharding = "tensor" if division.shards[0].shares else "pipeline"
+        trial = self._wish.context or self._card.context_length
+        too_long = trial + 1
+        while footprint.capacity.context < trial < too_long:
+            longer = self._footprint_at(trial)
+            found = self._divide(longer, option.nodes, sharding)
+            if found and not found.missing and found.cost <= option.division.cost * _LONGER_CONTEXT_COST:
+                footprint, division = longer, found
+            else:
+                too_long = trial
+            trial = (footprint.capacity.context + too_long) // 2 // _CONTEXT_STEP * _CONTEXT_STEP
+        parts = list(zip(option.nodes, division.shards, strict=True))
+        shards = (PlannedShard(node, shard, footprint.allocate(shard, self._offers[node])) for node, shard in parts)
+        return Plan(footprint.capacity, tuple(shards), 1 / token_seconds(footprint, parts, self._offers))
 
 
-def _best_cuts(card: ModelCard, capacity: Capacity, budgets: Sequence[Budget]) -> _Cuts | None:
-    """The best legal cuts for these nodes in this order, if there are any."""
-    footprint, layers = Footprint(card, capacity), len(card.layers)
-    any_gpu = any(budget.gpus for budget in budgets)
-    best = {0: _Cuts(0, 0, 0.0, ())}  # by the number of layers placed so far
-    for rank, budget in enumerate(budgets):
-        later, gpu_room = len(budgets) - rank - 1, footprint.gpu_room(budget)
-        reached: dict[int, _Cuts] = {}
-        for start, before in best.items():
-            for end in range(start + 1, layers - later + 1) if later else (layers,):
-                if not card.allows_stage(start, end):
-                    continue
-                shard = Shard(start, end, layers)
-                movable, ram = footprint.movable(shard), footprint.ram_needed(shard, budget)
-                cuts = _Cuts(
-                    before.missing + max(0, ram - budget.ram),
-                    before.off_gpu + (max(0, movable - gpu_room) if any_gpu else 0),
-                    max(before.fullest, movable / max(1, gpu_room or budget.ram)),
-                    (*before.shards, (start, end)),
-                )
-                reached[end] = min(cuts, reached.get(end, cuts))
-        best = reached
-    return best.get(layers)
+def _node_counts(card: ModelCard, available: int, wish: Wish, sharding: Sharding) -> range:
+    most = min(available, wish.max_nodes or available)
+    if sharding == "pipeline":
+        if card.unsplittable and wish.min_nodes > 1:
+            raise CoveyError(f"{card.model_id} runs on one node only: {card.unsplittable}.")
+        return range(wish.min_nodes, min(most, 1 if card.unsplittable else len(card.layers)) + 1)
+    split, least = card.tensor_split, max(2, wish.min_nodes)
+    if split.refusal:
+        raise CoveyError(f"{card.model_id} cannot be split by tensors: {split.refusal}.")
+    if least > split.max_ranks:
+        raise CoveyError(f"{card.model_id} can be split by tensors over 2 to {split.max_ranks} nodes, not {least}.")
+    return range(least, min(most, split.max_ranks, max(least, _MOST_RANKS_UNASKED)) + 1)
 
 
-def _node_choices(budgets: Mapping[NodeId, Budget], count: int) -> list[list[NodeId]]:
-    """The nodes with the most GPU memory, then those with the most memory in all. The largest comes last, to lead."""
-
-    def on_gpus(node: NodeId) -> tuple[int, int, str]:
-        return sum(gpu.available for gpu in budgets[node].gpus), budgets[node].ram, node
-
-    def in_all(node: NodeId) -> tuple[int, str]:
-        return budgets[node].ram + sum(gpu.available for gpu in budgets[node].gpus if not gpu.shares_ram), node
-
-    fastest, largest = sorted(budgets, key=on_gpus)[-count:], sorted(budgets, key=in_all)[-count:]
-    return [fastest] if fastest == largest else [fastest, largest]
-
-
-def _grow_context(
-    card: ModelCard, capacity: Capacity, budgets: Sequence[Budget], cuts: _Cuts
-) -> tuple[Capacity, _Cuts]:
-    off_gpu_limit = cuts.off_gpu * _SPILL_GROWTH
-    trial, too_long = card.context_length, card.context_length + 1
-    while capacity.context < trial < too_long:
-        longer = replace(capacity, context=trial)
-        found = _best_cuts(card, longer, budgets)
-        if found and not found.missing and found.off_gpu <= off_gpu_limit:
-            capacity, cuts = longer, found
-        else:
-            too_long = trial
-        trial = (capacity.context + too_long) // 2 // _CONTEXT_STEP * _CONTEXT_STEP
-    return capacity, cuts
+def _choose(planner: _Planner, card: ModelCard, available: int, wish: Wish) -> _Option | None:
+    if wish.sharding:
+        # Split over one node, a model is simply whole.
+        is_alone = wish.sharding == "tensor" and min(available, wish.max_nodes or available) == 1
+        sharding = "pipeline" if is_alone else wish.sharding
+        return next(planner.fitting(sharding, _node_counts(card, available, wish, sharding)), None)
+    options = planner.fitting("pipeline", _node_counts(card, available, wish, "pipeline"))
+    found = [option for _, option in zip(range(1 + _EXTRA_STAGES), options, strict=False)]
+    with contextlib.suppress(CoveyError):
+        found += planner.fitting("tensor", _node_counts(card, available, wish, "tensor"))
+    return min(found, key=lambda option: option.seconds * _WORTH_A_NODE ** len(option.nodes), default=None)
 
 
-def _node_counts(card: ModelCard, available: int, wish: Wish) -> range:
-    if wish.sharding == "tensor":
-        raise CoveyError("Tensor splitting is not available. Use pipeline sharding.")
-    if wish.min_nodes > available:
-        raise CoveyError(f"{wish.min_nodes} node(s) were asked for, and {available} can hold a model.")
-    if card.unsplittable and wish.min_nodes > 1:
-        raise CoveyError(f"{card.model_id} runs on one node only: {card.unsplittable}.")
+def instantiate(
+    planned: Plan, card: ModelCard, wish: Wish, nodes: Mapping[NodeId, NodeReport], new_id: Callable[[], str]
+) -> Instance:
+    """Takes the instance's id from `new_id`, and then the runners' ids by rank."""
+    instance_id = InstanceId(new_id())
+    assignments = tuple(
+        Assignment(RunnerId(new_id()), node, nodes[node].name, nodes[node].boot, shard, allocation)
+        for node, shard, allocation in planned.shards
+    )
+    return Instance(instance_id, card, planned.capacity, assignments, wish, planned.tokens_per_second)
+
+
+def preview(card: ModelCard, offers: Offers, defaults: Wish) -> Iterator[tuple[Wish, Plan | CoveyError]]:
+    """Each sharding on each number of nodes, as a plan or as the reason against it."""
+    counts = set(range(1, min(len(offers), _MOST_RANKS_UNASKED) + 1))
+    with contextlib.suppress(CoveyError):
+        counts.add(len(plan(card, offers, replace(defaults, sharding="pipeline")).shards))
+    for sharding in ("pipeline", "tensor"):
+        least = 2 if sharding == "tensor" else 1
+        for count in sorted({least, *(count for count in counts if count >= least)}):
+            wish = replace(defaults, sharding=sharding, min_nodes=count, max_nodes=count)
+            try:
+                yield wish, plan(card, offers, wish)
+            except CoveyError as error:
+                yield wish, error
+
+
+def _check(card: ModelCard, offers: Offers, wish: Wish) -> None:
+    if wish.min_nodes > len(offers):
+        raise CoveyError(f"{wish.min_nodes} node(s) were asked for, and {len(offers)} can hold a model.")
     if wish.context and wish.context > card.context_length:
         raise CoveyError(f"{card.model_id} takes a context of at most {card.context_length} tokens.")
-    most = 1 if card.unsplittable else min(available, wish.max_nodes or available, len(card.layers))
-    return range(wish.min_nodes, most + 1)
+    for node in (*wish.required_nodes, *(node for node, _ in wish.layout)):
+        if node not in offers:
+            raise CoveyError(f"Node {node} is not in the cluster, or holds no models.")
+    if len(wish.required_nodes) > (wish.max_nodes or len(offers)):
+        raise CoveyError(f"{len(wish.required_nodes)} nodes are required, which is more than {wish.max_nodes}.")
+    if wish.draft and abs(wish.draft.vocabulary - card.vocabulary) > 512:
+        raise CoveyError(f"{wish.draft.model_id} cannot draft for {card.model_id}: their vocabularies differ.")
 
 
-def plan(card: ModelCard, budgets: Mapping[NodeId, Budget], wish: Wish) -> Plan:
-    """A plan on the fewest nodes that fit, or a `CoveyError` with the reason."""
-    counts = _node_counts(card, len(budgets), wish)
-    if wish.context_limit:
+def plan(card: ModelCard, offers: Offers, wish: Wish) -> Plan:
+    """With a sharding named, the fewest nodes that fit; else the fastest plan. Or a `CoveyError` with the reason."""
+    _check(card, offers, wish)
+    if wish.context_limit and not wish.context:
         card = replace(card, context_length=min(card.context_length, wish.context_limit))
     contexts = [wish.context] if wish.context else sorted({min(card.context_length, low) for low in CONTEXT_FLOORS})
-    shortfalls = []
     for context in reversed(contexts):
-        capacity = Capacity(context, wish.sequences, wish.kv_type)
-        for nodes in (choice for count in counts for choice in _node_choices(budgets, count)):
-            chosen = [budgets[node] for node in nodes]
-            if (cuts := _best_cuts(card, capacity, chosen)) is None:
-                continue
-            if cuts.missing:
-                shortfalls.append((cuts.missing, len(nodes)))
-                continue
-            if wish.context is None:
-                capacity, cuts = _grow_context(card, capacity, chosen, cuts)
-            footprint = Footprint(card, capacity)
-            shards = [Shard(start, end, len(card.layers)) for start, end in cuts.shards]
-            allocations = map(footprint.allocate, shards, chosen)
-            return Plan(capacity, tuple(map(PlannedShard, nodes, shards, allocations)))
+        planner = _Planner(card, offers, wish, context)
+        if option := _choose(planner, card, len(offers), wish):
+            return planner.finish(option)
 
-    if not shortfalls:
+    if not planner.shortfalls:
+        if wish.sharding == "tensor":
+            raise CoveyError(f"A tensor split needs {max(2, wish.min_nodes)} nodes with the same kind of processor.")
         raise CoveyError(
             f"The {len(card.layers)} layers of {card.model_id} cannot be cut into {wish.min_nodes} stages."
         )
-    missing, count = min(shortfalls)
-    remedy = (
-        "add a node" if card.unsplittable is None else f"use a larger node (it cannot be split: {card.unsplittable})"
-    )
+    missing, count = min(planner.shortfalls)
+    remedy = f"use a larger node (it cannot be split: {card.unsplittable})" if card.unsplittable else "add a node"
     raise CoveyError(
         f"{card.model_id} does not fit: {format_size(missing)} more memory is needed, on {count} node(s) and with a "
         f"context of {contexts[0]} tokens. Unload a model, choose a smaller quantisation, or {remedy}.",

@@ -3,8 +3,9 @@
 from msgspec import Struct
 
 from covey.cluster.instances import NodeId, RunnerId
+from covey.cluster.offers import Link
 from covey.errors import Failure
-from covey.hardware.devices import Gpu, Identity, Memory
+from covey.hardware.devices import Cpu, Gpu, Identity, Memory
 
 
 class _Status(Struct, frozen=True, tag=True):
@@ -77,6 +78,7 @@ class Download(Struct, frozen=True):
 class RunnerReport(Struct, frozen=True):
     status: RunnerStatus = RunnerIdle()
     download: Download = Download()
+    peak_memory: int = 0
     port: int | None = None  # where runners of higher rank reach it
 
 
@@ -90,10 +92,11 @@ class NodeReport(Struct, frozen=True, kw_only=True):
     identity: Identity
     memory: Memory
     is_worker: bool = True
-    threads: int = 1
+    cpu: Cpu = Cpu()
     ram_budget: int  # for all runners together, running ones included
     gpus: tuple[Gpu, ...] = ()
     peer_hosts: dict[str, str] = {}  # by mesh id
+    links: dict[NodeId, Link] = {}
     members: tuple[NodeId, ...] = ()  # the nodes that it sees
     runners: dict[RunnerId, RunnerReport] = {}
     records_digest: bytes = b""

@@ -1,13 +1,18 @@
 """One node's snapshot of the cluster, and what can be read from it."""
 
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Container, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from covey.cluster.instances import Assignment, Instance, InstanceId, NodeId
+from msgspec.structs import replace
+
+from covey.cluster.instances import Allocation, Assignment, Instance, InstanceId, NodeId
+from covey.cluster.offers import Offer
 from covey.cluster.records import Records
 from covey.cluster.reports import NodeReport, RunnerFailed, RunnerReady, RunnerReport, RunnerRunning, Stranger
 from covey.errors import CoveyError, Failure, Fault
+from covey.hardware.devices import Cpu
 
 
 @dataclass(frozen=True)
@@ -56,6 +61,32 @@ class ClusterState:
 
     def is_ready(self, instance: Instance) -> bool:
         return all(isinstance(self.runner(each).status, RunnerReady | RunnerRunning) for each in instance.assignments)
+
+    def offers(self, ignoring: Container[InstanceId] = ()) -> dict[NodeId, Offer]:
+        """Counts what instances were given, not what they use so far, so one that is still loading keeps its room."""
+        given = defaultdict[NodeId, list[Allocation]](list)
+        for instance in self.working_instances():
+            for each in instance.assignments if instance.instance_id not in ignoring else ():
+                given[each.node_id].append(each.allocation)
+        offers = {}
+        for node_id, node in sorted(self.nodes.items()):
+            taken = {gpu.name: sum(each.gpu_bytes.get(gpu.name, 0) for each in given[node_id]) for gpu in node.gpus}
+            gpus = tuple(replace(gpu, available=max(0, gpu.available - taken[gpu.name])) for gpu in node.gpus)
+            ram = max(0, node.ram_budget - sum(each.ram_bytes for each in given[node_id]))
+            if node.is_worker:
+                offers[node_id] = Offer(ram, gpus, self._steadied(node), node.links)
+        return offers
+
+    def _steadied(self, node: NodeReport) -> Cpu:
+        """Noise only ever slows a measurement down. So like processors take the best figures of any that is near."""
+
+        def is_near(other: NodeReport) -> bool:
+            limit = 2.2 if other.cpu.machine == node.cpu.machine else 1.3
+            is_alike = (other.identity.chip, other.cpu.threads) == (node.identity.chip, node.cpu.threads)
+            return is_alike and other.cpu.speed.weights_per_second < limit * node.cpu.speed.weights_per_second
+
+        speeds = [other.cpu.speed for other in self.nodes.values() if is_near(other)]
+        return replace(node.cpu, speed=max(speeds, key=lambda speed: speed.weights_per_second))
 
     def working_instances(self) -> list[Instance]:
         """Those that are loaded or on their way, the loaded ones first."""

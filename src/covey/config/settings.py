@@ -23,7 +23,7 @@ from pydantic import (
 )
 
 from covey.errors import CoveyError
-from covey.models.capacity import MAX_SEQUENCES, KvType
+from covey.models.capacity import MAX_SEQUENCES, KvType, TuningGoal
 
 CONFIG_FILE, CONFIG_VERSION = "config.toml", 1
 MIN_KEY_LENGTH = 16
@@ -84,6 +84,7 @@ class Settings(BaseModel):
     no_discovery: bool = False
     threads: int | None = Field(None, ge=1, le=512)
     memory_limit: _Size | None = None
+    tune_for: TuningGoal = "balanced"
     no_worker: bool = False
     models_dir: list[_Folder] = []
     offline: bool = False

@@ -6,8 +6,8 @@ import uuid
 
 from msgspec import Struct
 
-from covey.cluster.instances import Assignment, Instance, InstanceId, RunnerId
-from covey.cluster.placement import Wish, free_budgets, plan
+from covey.cluster.instances import Instance, InstanceId, Wish
+from covey.cluster.placement import instantiate, plan
 from covey.cluster.records import Record
 from covey.control.finder import ModelFinder
 from covey.control.view import ClusterView
@@ -26,9 +26,14 @@ class _Order(Struct, frozen=True):
     card: ModelCard
     wish: Wish
     reuse: bool  # any working instance of the same weights will do
+    ids: tuple[str, ...] = ()  # the instance's and then its runners', if the caller chose them
 
 
 _PLACE = Service("place", _Order, Record)
+
+
+def new_id() -> str:
+    return str(uuid.uuid4())
 
 
 class Placer:
@@ -44,8 +49,8 @@ class Placer:
     async def holdings(self) -> list[ModelCard]:
         return await asyncio.to_thread(self._finder.holdings, list(self._view.state.nodes))
 
-    async def place(self, model_id: str, wish: Wish) -> Instance:
-        return await self._send(_Order(await self._find(model_id), wish, reuse=False))
+    async def place(self, card: ModelCard, wish: Wish, ids: tuple[str, ...] = ()) -> Instance:
+        return await self._send(_Order(card, wish, reuse=False, ids=ids))
 
     async def instance_for(self, model_id: str) -> Instance:
         """A working instance of the model, placed now if there is none."""
@@ -53,7 +58,7 @@ class Placer:
         for instance in self._view.state.working_instances():
             if instance.card.answers_to(model):
                 return instance
-        card = await self._find(model_id)
+        card = await self.find(model_id)
         await self._check_download(card)
         return await self._send(_Order(card, self.defaults, reuse=True))
 
@@ -61,7 +66,7 @@ class Placer:
         self._view.write(self._view.state.instance(instance_id).instance_id, None)
         await self._view.settle()
 
-    async def _find(self, model_id: str) -> ModelCard:
+    async def find(self, model_id: str) -> ModelCard:
         return await asyncio.to_thread(self._finder.card, model_id, list(self._view.state.nodes))
 
     async def _check_download(self, card: ModelCard) -> None:
@@ -88,14 +93,12 @@ class Placer:
             for instance in state.working_instances() if order.reuse else ():
                 if instance.card.source.key == card.source.key:
                     return state.records[instance.instance_id]
-            planned = await asyncio.to_thread(plan, card, free_budgets(state), order.wish)
+            if order.ids and InstanceId(order.ids[0]) in state.instances:
+                raise CoveyError(f"The instance {order.ids[0]} already exists.")
+            planned = await asyncio.to_thread(plan, card, state.offers(), order.wish)
             for instance in state.instances.values():
                 if instance.card.model_id == card.model_id and state.failure(instance):
                     self._view.write(instance.instance_id, None)
-            assignments = tuple(
-                Assignment(RunnerId(str(uuid.uuid4())), node, nodes[node].name, nodes[node].boot, shard, allocation)
-                for node, shard, allocation in planned.shards
-            )
-            instance = Instance(InstanceId(str(uuid.uuid4())), card, planned.capacity, assignments)
-            _log.info("Placed %s on %s.", card.model_id, ", ".join(each.node_name for each in assignments))
+            instance = instantiate(planned, card, order.wish, nodes, iter(order.ids).__next__ if order.ids else new_id)
+            _log.info("Placed %s on %s.", card.model_id, ", ".join(each.node_name for each in instance.assignments))
             return self._view.write(instance.instance_id, instance)

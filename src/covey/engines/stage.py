@@ -1,6 +1,6 @@
 """What an engine must do for one shard. Scheduling, sampling and transport know nothing more of it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -20,15 +20,47 @@ class Span(Struct, frozen=True, array_like=True):
     outputs: int  # how many of its last rows need logits
 
 
+class Tuning(Struct, frozen=True):
+    """Settings that change speed, and results only by rounding."""
+
+    threads: int = 1  # for one row
+    batch_threads: int = 1
+    repack: bool = True
+    flash_attention: bool | None = None  # None leaves it to the engine
+    best_rows: int = 512  # the batch size that reads a prompt fastest
+    chunk_rows: int = 64  # the smallest that is nearly as fast
+    costs: tuple[float, ...] = (1, 1.4, 2.2, 3.6, 6.5, 12)  # of 1, 2, 4, 8, ... rows, against one
+
+
+# Replaces a rank's partial sums, in place, by the sums over all ranks.
+AllReduce = Callable[[NDArray[np.float32]], None]
+
+
 class Stage(Protocol):
+    # Without this, a sequence can go back only to a saved state, or to the start.
+    rewinds: bool
+    # Whether the last batch's rows can be cut off again, if no other batch has run since.
+    takes_back: bool
+
+    def embed(self, tokens: Rows) -> Rows:
+        """The hidden states that a split model's first stage would make of these tokens, and which it also takes."""
+
     def run(self, spans: Sequence[Span], rows: Rows) -> NDArray[np.float32]:
-        """Hidden states for every row or, on the lead, logits for the output rows.
+        """Hidden states for every row or, at the end, logits for the output rows. A tensor rank gives its own.
 
         The result belongs to the stage. The caller may change it, and must be done with it before the next call.
         """
 
     def truncate(self, sequence: int, length: int) -> None:
         """Forget all but a sequence's first `length` tokens."""
+
+    def copy(self, source: int, target: int, length: int) -> None:
+        """Let an empty sequence share the cells of another's first `length` tokens."""
+
+    def save(self, sequence: int) -> bytes:
+        """The state of the layers that cannot rewind."""
+
+    def restore(self, sequence: int, state: bytes) -> None: ...
 
     def warm_up(self) -> None: ...
 

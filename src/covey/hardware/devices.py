@@ -15,11 +15,26 @@ class Memory(Struct, frozen=True):
     swap_available: int = 0
 
 
+class Speed(Struct, frozen=True):
+    """The defaults stand for a device that could not be measured."""
+
+    bandwidth: float = 10e9  # bytes of weights read each second
+    weights_per_second: float = 20e9  # multiplied by one row
+
+
+class Cpu(Struct, frozen=True):
+    threads: int = 1
+    speed: Speed = Speed()
+    machine: str = ""  # equal for nodes that share processors
+    cores: tuple[int, ...] = ()
+
+
 class Gpu(Struct, frozen=True):
     name: str  # the engine's name for it, such as CUDA0
     description: str
     available: int
     shares_ram: bool = False
+    speed: Speed = Speed()
 
 
 class Offload(Struct, frozen=True):

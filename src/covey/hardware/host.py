@@ -2,6 +2,8 @@
 
 import os
 import platform
+import re
+import resource
 import subprocess
 import sys
 from pathlib import Path
@@ -30,5 +32,25 @@ def default_threads(root: Path = Path("/")) -> int:
     return max(1, min(limits))
 
 
+def machine_and_cores() -> tuple[str, tuple[int, ...]]:
+    if sys.platform == "linux":
+        return Path("/proc/sys/kernel/random/boot_id").read_text().strip(), tuple(sorted(os.sched_getaffinity(0)))
+    return f"{platform.node()} {psutil.boot_time():.0f}", tuple(range(os.cpu_count() or 1))
+
+
+def peak_memory() -> int:
+    """This process's largest resident size so far."""
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def _processor_name() -> str:
+    if sys.platform == "darwin":
+        return subprocess.run(
+            ["sysctl", "-n", "machdep.cpu.brand_string"], capture_output=True, text=True
+        ).stdout.strip()
+    named = re.search(r"^model name\s*: (.+)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
+    return named[1] if named else platform.machine()
+
+
 def read_identity() -> Identity:
-    return Identity(platform.machine(), f"{platform.system()} {platform.release()}")
+    return Identity(_processor_name(), f"{platform.system()} {platform.release()}")

@@ -37,11 +37,6 @@ class Outlet:
     def __init__(self, publisher: zenoh.Publisher) -> None:
         self._publisher = publisher
 
-    @property
-    def has_listener(self) -> bool:
-        status: Any = self._publisher.matching_status
-        return bool(getattr(status, "matching", status))
-
     def send(self, message: object) -> None:
         self._publisher.put(_encode(message))
 

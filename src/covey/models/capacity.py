@@ -5,16 +5,31 @@ from typing import Literal
 from msgspec import Struct
 
 KvType = Literal["f16", "q8_0"]
+TuningGoal = Literal["balanced", "prompts", "replies", "off"]
 MAX_SEQUENCES = 64
+MAX_GUESSES = 31  # in one batch
 
 
 class Capacity(Struct, frozen=True):
-    context: int  # KV cells, shared by all requests
-    sequences: int = 8
+    context: int  # KV cells, shared by all requests and the prefix cache
+    sequences: int = 8  # replies in progress
     kv_type: KvType = "f16"
     batch_rows: int = 512
+    spare_slots: int = 0  # further sequences, which only keep finished conversations
+
+    @property
+    def slots(self) -> int:
+        return self.sequences + self.spare_slots
+
+    @property
+    def snapshots(self) -> int:
+        """Saved states of recurrent and sliding-window layers."""
+        return max(4, self.sequences)
+
+    def for_draft(self) -> "Capacity":
+        return Capacity(self.context, 1, self.kv_type, self.batch_rows)
 
     @property
     def outputs(self) -> int:
         """The most rows of logits in one batch."""
-        return self.sequences
+        return max(self.slots, self.sequences + MAX_GUESSES)

@@ -9,6 +9,7 @@ from covey.models.ids import ModelId, parse_model_id
 from covey.models.quantization import FILE_TYPES
 from covey.models.slicing import placeholder_table
 from covey.models.source import Source
+from covey.models.tensor_split import Splitter, TensorSplit
 
 
 class Layer(Struct, frozen=True, array_like=True):
@@ -27,6 +28,7 @@ class ModelCard(Struct, frozen=True, kw_only=True):
     context_length: int
     width: int
     vocabulary: int
+    heads: int = 0
     kv_heads: int = 0
     window: int = 0
     layers: tuple[Layer, ...]
@@ -35,6 +37,7 @@ class ModelCard(Struct, frozen=True, kw_only=True):
     output_bytes: int
     largest_tensor_bytes: int
     activation_values: int  # the most that one token keeps alive inside a layer
+    parameters: int
     stored_bytes: int
     download_bytes: int
     sampling: dict[str, float] = {}
@@ -42,6 +45,13 @@ class ModelCard(Struct, frozen=True, kw_only=True):
     min_stage_layers: int = 1
     stage_needs: tuple[families.LayerKind, ...] = ()
     misread_depths: tuple[int, ...] = ()
+    tensor_split: TensorSplit = TensorSplit()
+    expert_use: float = 1.0  # the share of the experts that one token uses
+
+    @property
+    def rewinds(self) -> bool:
+        """Whether a sequence can be cut back to any length. Recurrent and sliding-window layers forget."""
+        return not self.window and not any(layer.state_bytes for layer in self.layers)
 
     def answers_to(self, model: ModelId) -> bool:
         own = parse_model_id(self.model_id)
@@ -112,7 +122,7 @@ def describe(model_id: str, source: Source, checkpoint: Checkpoint) -> ModelCard
     outside_layers = sum(tensor.size for name, tensor in tensors.items() if split_layer_name(name) is None)
     file_type = hyper.metadata.get("general.file_type")
     file_type_name = FILE_TYPES.get(file_type.data, "") if file_type and isinstance(file_type.data, int) else ""
-    layers = _describe_layers(checkpoint)
+    layers, unsplittable = _describe_layers(checkpoint), families.why_unsplittable(checkpoint)
     return ModelCard(
         model_id=model_id,
         source=source,
@@ -121,6 +131,7 @@ def describe(model_id: str, source: Source, checkpoint: Checkpoint) -> ModelCard
         context_length=max(1, hyper.integer("context_length")),
         width=hyper.width,
         vocabulary=embedding.rows,
+        heads=max(hyper.per_layer("attention.head_count")),
         kv_heads=max(hyper.per_layer("attention.head_count_kv")),
         window=hyper.integer("attention.sliding_window", 0),
         layers=layers,
@@ -130,10 +141,13 @@ def describe(model_id: str, source: Source, checkpoint: Checkpoint) -> ModelCard
         output_bytes=outside_layers - (embedding.size if OUTPUT in tensors else 0),
         largest_tensor_bytes=max(tensor.size for tensor in tensors.values()),
         activation_values=_activation_values(hyper),
+        parameters=sum(tensor.rows * tensor.shape[0] for tensor in tensors.values()),
         stored_bytes=sum(tensor.size for tensor in tensors.values()),
         download_bytes=sum(map(checkpoint.source_bytes, tensors)),
         sampling=checkpoint.sampling_defaults(),
-        unsplittable=families.why_unsplittable(checkpoint),
+        unsplittable=unsplittable,
+        tensor_split=Splitter(checkpoint).describe(unsplittable),
+        expert_use=max(hyper.per_layer("expert_used_count", 1)) / max(1, hyper.integer("expert_count", 1)),
         min_stage_layers=family.min_layers,
         stage_needs=tuple(kind for kind in family.stage_needs if any(layer.kind == kind for layer in layers)),
         misread_depths=family.misread_depths,

@@ -22,6 +22,8 @@ class Family:
     recurrent_period: int = 0  # all but the last layer of each period are recurrent
     scales_embeddings: bool = False  # by the root of the width
     min_layers: int = 1
+    splits_attention: bool = False  # in a tensor split; otherwise every rank repeats it
+    sums_at_ffn_out: bool = False  # that graph node holds a layer's dense, routed and shared results, and nothing else
     # A stage that lacks a layer of each of these kinds aborts llama.cpp.
     stage_needs: tuple[LayerKind, ...] = ()
     # Stage depths that llama.cpp would take for another variant of the family.
@@ -29,19 +31,19 @@ class Family:
 
 
 FAMILIES = {
-    "llama": Family(),
-    "qwen2": Family(),
-    "qwen3": Family(),
-    "qwen3moe": Family(),
-    "qwen3next": Family(recurrent_period=4, stage_needs=("full", "recurrent")),
+    "llama": Family(splits_attention=True),
+    "qwen2": Family(splits_attention=True),
+    "qwen3": Family(splits_attention=True),
+    "qwen3moe": Family(splits_attention=True),
+    "qwen3next": Family(recurrent_period=4, stage_needs=("full", "recurrent"), sums_at_ffn_out=True),
     "qwen35": Family(recurrent_period=4, stage_needs=("full", "recurrent")),
     "gemma3": Family(
         window_period=6, scales_embeddings=True, stage_needs=("window",), misread_depths=(GEMMA3_27B_LAYERS,)
     ),
     "gemma4": Family(window_period=6, scales_embeddings=True, stage_needs=("window",), min_layers=2),
-    "gpt-oss": Family(window_period=2, stage_needs=("window",)),
-    "deepseek2": Family(misread_depths=(26, 27, 48)),
-    "glm4moe": Family(),
+    "gpt-oss": Family(window_period=2, stage_needs=("window",), splits_attention=True),
+    "deepseek2": Family(misread_depths=(26, 27, 48), sums_at_ffn_out=True),
+    "glm4moe": Family(splits_attention=True, sums_at_ffn_out=True),
     "minimax-m2": Family(),
 }
 

@@ -2,10 +2,11 @@
 
 import struct
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from covey.errors import CoveyError, bad_model
-from covey.models.files import Files, require_length
+from covey.models.files import Files, LocalFiles, require_length
 from covey.models.ggml_types import TYPES_BY_ID, Tensor
 from covey.units import MIB, round_up
 
@@ -128,6 +129,10 @@ def read_header(files: Files, name: str) -> Header:
     offsets = {key: data_start + offset for key, offset in offsets.items()}
     require_length(files, name, max((offsets[key] + tensors[key].size for key in tensors), default=0))
     return Header(metadata, tensors, offsets)
+
+
+def read_local_header(path: Path) -> Header:
+    return read_header(LocalFiles({path.name: path}), path.name)
 
 
 def encode_string(text: str) -> bytes:

@@ -24,6 +24,10 @@ class Hyperparameters:
             raise bad_model(f"The model claims {self.layers} layers; llama.cpp takes 1 to {MAX_LAYERS}.")
         self.width = self.integer("embedding_length")
 
+    @property
+    def head_size(self) -> int:
+        return self.integer("attention.key_length", self.width // max(1, self.per_layer("attention.head_count")[0]))
+
     def key(self, name: str) -> str:
         return f"{self.architecture}.{name}"
 

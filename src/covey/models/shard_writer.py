@@ -16,7 +16,7 @@ from covey.errors import bad_model
 from covey.models.checkpoint import Checkpoint
 from covey.models.ggml_types import F32
 from covey.models.gguf_format import lay_out
-from covey.models.slicing import FilePlan, Piece
+from covey.models.pieces import COLUMNS, FilePlan, Piece
 from covey.units import MIB
 
 CHUNK_BYTES = 8 * MIB  # as read from the source
@@ -75,28 +75,30 @@ class ShardWriter:
             file.flush()
             os.fsync(file.fileno())
         return [
-            StoredPiece(_identity(piece), path.name, offset, piece.tensor.size, digests[offset])
+            StoredPiece(piece.identity, path.name, offset, piece.tensor.size, digests[offset])
             for offset, piece in pieces.items()
         ]
 
     def _cost(self, piece: Piece) -> int:
-        return self._checkpoint.source_bytes(piece.source) if piece.source else 0
+        rows = sum(end - start for start, end in piece.row_ranges())
+        return self._checkpoint.source_bytes(piece.source) * rows // piece.whole.rows if piece.source else 0
 
     def _write_piece(self, file: BinaryIO, offset: int, piece: Piece, chunks: Iterator[bytes]) -> str:
         digest, left = hashlib.sha256(), piece.tensor.size
         file.seek(offset)
+        cost_per_byte = self._cost(piece) / left
         while left:
             chunk = next(chunks)
             file.write(chunk)
             digest.update(chunk)
             left -= len(chunk)
-            self._done += self._cost(piece) * len(chunk) / piece.tensor.size
+            self._done += cost_per_byte * len(chunk)
             self._progress(round(self._done), self._total)
         return digest.hexdigest()
 
     def _copy_held(self, file: BinaryIO, offset: int, piece: Piece) -> str:
         """The digest of the copy, or nothing if there was no sound one."""
-        folder, held = self._held.get(_identity(piece), (None, None))
+        folder, held = self._held.get(piece.identity, (None, None))
         if folder is None or held is None or held.size != piece.tensor.size:
             return ""
         done_before = self._done
@@ -109,21 +111,21 @@ class ShardWriter:
         return ""
 
     def _chunk_jobs(self, piece: Piece) -> Iterator[Callable[[], bytes]]:
-        rows = piece.tensor.rows
-        step = max(1, rows * CHUNK_BYTES // max(1, self._cost(piece)))
-        for start in range(0, rows, step):
-            yield partial(self._read_chunk, piece, start, min(rows, start + step))
+        step = max(1, piece.tensor.rows * CHUNK_BYTES // max(1, self._cost(piece)))
+        for first, end in piece.row_ranges():
+            for start in range(first, end, step):
+                yield partial(self._read_chunk, piece, start, min(end, start + step))
 
     def _read_chunk(self, piece: Piece, start: int, stop: int) -> bytes:
         assert piece.source
         data = self._checkpoint.read_rows(piece.source, start, stop)
+        if piece.cut and piece.cut.axis == COLUMNS:
+            block = piece.whole.type
+            blocks = np.frombuffer(data, np.uint8).reshape(stop - start, -1, block.block_bytes)
+            kept = [blocks[:, low // block.block_values : high // block.block_values] for low, high in piece.cut.ranges]
+            data = np.concatenate(kept, axis=1).tobytes()
         if piece.scale == 1:
             return data
         if piece.tensor.type != F32:
             raise bad_model(f"{piece.source} must be F32 for this model to be split.")
         return (np.frombuffer(data, np.float32) * np.float32(piece.scale)).tobytes()
-
-
-def _identity(piece: Piece) -> str:
-    """Equal for two pieces of one model exactly when their bytes are."""
-    return f"{piece.source}*{piece.scale!r}" if piece.scale != 1 else str(piece.source)

@@ -1,15 +1,14 @@
 """Describes the files of a shard: an ordinary GGUF model of some layers, renumbered from 0."""
 
 import math
-from typing import NamedTuple
-
-from msgspec import Struct
 
 from covey.models import families
 from covey.models.checkpoint import EMBEDDING, OUTPUT, Checkpoint, split_layer_name
 from covey.models.ggml_types import F16, TYPES, Tensor
 from covey.models.gguf_format import BOOL, FLOAT32, INT32, STRING, UINT32, Metadata, Value
-from covey.models.hyperparameters import Hyperparameters
+from covey.models.pieces import FilePlan, Piece
+from covey.models.shard import Shard
+from covey.models.tensor_split import Splitter
 
 WEIGHTS_FILE, EMBEDDINGS_FILE = "weights.gguf", "embeddings.gguf"
 EMBEDDING_SCALE = "covey.embedding_scale"
@@ -21,43 +20,6 @@ _PER_LAYER_KEYS = (
     "attention.head_count",
     "attention.head_count_kv",
 )
-
-
-class Shard(Struct, frozen=True):
-    """Layers [start, end) of a model with `layers` in all."""
-
-    start: int
-    end: int
-    layers: int
-
-    @property
-    def is_first(self) -> bool:
-        return self.start == 0
-
-    @property
-    def is_lead(self) -> bool:
-        return self.end == self.layers
-
-    @property
-    def is_whole(self) -> bool:
-        return self.is_first and self.is_lead
-
-    @property
-    def name(self) -> str:
-        return f"layers-{self.start}-{self.end}"
-
-
-class Piece(NamedTuple):
-    """One tensor of a shard's file."""
-
-    tensor: Tensor
-    source: str | None  # the checkpoint's tensor; None for a placeholder, left as zeros
-    scale: float = 1.0
-
-
-class FilePlan(NamedTuple):
-    metadata: Metadata
-    pieces: dict[str, Piece]
 
 
 def placeholder_table(width: int, rows: int) -> Tensor:
@@ -79,13 +41,9 @@ def _family_settings(checkpoint: Checkpoint) -> dict[str, Value]:
             settings["expert_gating_func"] = Value(UINT32, sigmoid if is_glm_lite else softmax)
     if hyper.architecture == "glm4moe" and not all(hyper.get("rope.dimension_sections", [0])[:2]):
         # It takes hidden states only with sectioned RoPE. Sections that cover every pair change nothing for text.
-        pairs = hyper.integer("rope.dimension_count", _head_size(hyper)) // 2
+        pairs = hyper.integer("rope.dimension_count", hyper.head_size) // 2
         settings["rope.dimension_sections"] = Value(INT32, [pairs - 1, 1, 0, 0])
     return settings
-
-
-def _head_size(hyper: Hyperparameters) -> int:
-    return hyper.integer("attention.key_length", hyper.width // max(1, hyper.per_layer("attention.head_count")[0]))
 
 
 def _shard_metadata(checkpoint: Checkpoint, shard: Shard, vocabulary: int) -> Metadata:
@@ -119,9 +77,13 @@ def _layer_pieces(checkpoint: Checkpoint, shard: Shard) -> dict[str, Piece]:
         pieces.clear()  # only its full-attention layers claim the table, and an unclaimed tensor fails the load
 
     query_scale = 1.0
-    if hyper.architecture == "gemma3" and hyper.layers == families.GEMMA3_27B_LAYERS and not shard.is_whole:
+    if (
+        hyper.architecture == "gemma3"
+        and hyper.layers == families.GEMMA3_27B_LAYERS
+        and shard.end - shard.start < hyper.layers
+    ):
         # llama.cpp picks this variant's attention scale by depth, so a slice carries it in the query norm.
-        query_scale = math.sqrt(_head_size(hyper) / (hyper.width // hyper.per_layer("attention.head_count")[0]))
+        query_scale = math.sqrt(hyper.head_size / (hyper.width // hyper.per_layer("attention.head_count")[0]))
     for name, tensor in tensors.items():
         if (parts := split_layer_name(name)) and shard.start <= parts[0] < shard.end:
             layer, suffix = parts
@@ -137,20 +99,22 @@ def plan_shard(checkpoint: Checkpoint, shard: Shard) -> dict[str, FilePlan]:
         assert shard.is_whole
         return {WEIGHTS_FILE: FilePlan(hyper.metadata, everything)}
 
-    vocabulary = tensors[EMBEDDING].rows if shard.is_lead else PLACEHOLDER_VOCABULARY
+    cut = Splitter(checkpoint).pieces(shard) if shard.shares else {}
+    vocabulary = cut.get(OUTPUT, everything[EMBEDDING]).tensor.rows if shard.has_output else PLACEHOLDER_VOCABULARY
     head = {name: piece for name, piece in everything.items() if name.startswith("output")}
     table = Piece(placeholder_table(hyper.width, vocabulary), None)
     if shard.is_whole:
         head[EMBEDDING] = everything[EMBEDDING]
-    elif shard.is_lead:
+    elif shard.has_output:
         head |= {EMBEDDING: table, OUTPUT: everything.get(OUTPUT, everything[EMBEDDING])}
     else:
         norm = Piece(Tensor((hyper.width,), TYPES["F32"]), None)
         head = {EMBEDDING: table, "output_norm.weight": norm, OUTPUT: Piece(Tensor(table.tensor.shape, F16), None)}
 
-    weights = FilePlan(_shard_metadata(checkpoint, shard, vocabulary), _layer_pieces(checkpoint, shard) | head)
-    files = {WEIGHTS_FILE: weights}
-    if shard.is_first and not shard.is_lead:
+    metadata = _shard_metadata(checkpoint, shard, vocabulary)
+    metadata |= Splitter(checkpoint).metadata(shard) if shard.shares else {}
+    files = {WEIGHTS_FILE: FilePlan(metadata, _layer_pieces(checkpoint, shard) | head | cut)}
+    if shard.takes_tokens and not shard.is_whole:
         scale = math.sqrt(hyper.width) if families.family_of(hyper).scales_embeddings else 1.0
         files[EMBEDDINGS_FILE] = FilePlan({EMBEDDING_SCALE: Value(FLOAT32, scale)}, {EMBEDDING: everything[EMBEDDING]})
     return files

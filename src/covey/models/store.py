@@ -13,8 +13,9 @@ from filelock import FileLock, Timeout
 from covey.errors import CoveyError, Fault
 from covey.models.card import ModelCard
 from covey.models.checkpoint import Checkpoint
+from covey.models.shard import Shard
 from covey.models.shard_writer import Held, Progress, ShardWriter, StoredPiece
-from covey.models.slicing import Shard, plan_shard
+from covey.models.slicing import plan_shard
 from covey.units import format_size
 
 FORMAT = 1
@@ -109,5 +110,5 @@ class Store:
 
     @staticmethod
     def _held(model_folder: Path) -> Held:
-        indexes = {folder: _read_index(folder) for folder in model_folder.glob("layers-*")}
+        indexes = {folder: _read_index(folder) for folder in model_folder.glob("[!.]*")}
         return {piece.name: (folder, piece) for folder, index in indexes.items() if index for piece in index.tensors}

@@ -6,21 +6,21 @@ import sys
 import traceback
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from typing import Any, NoReturn
 
-from covey.chat.tokenizer import Tokenizer
+import msgspec
+
 from covey.cluster import reports
-from covey.engines.llamacpp.stage import LlamaStage
-from covey.engines.llamacpp.tokenizer import GgufTokenizer
-from covey.engines.stage import Stage
+from covey.engines.stage import Stage, Tuning
 from covey.errors import CoveyError, Fault
-from covey.models.checkpoint import GGUF_VOCABULARY
+from covey.mesh.wires import WireCut
+from covey.runner import loading, pipeline, tensor
 from covey.runner.channel import Channel
-from covey.runner.follower import follow
-from covey.runner.lead import Lead
-from covey.runner.links import Frame, Links
-from covey.runner.protocol import Listening, Start
+from covey.runner.lead import Lead, take_requests
+from covey.runner.links import Links
+from covey.runner.protocol import Start
+from covey.runner.scheduler import Scheduler, Traits
+from covey.runner.steps import Stepper
 
 
 def _fail(channel: Channel, error: CoveyError) -> NoReturn:
@@ -28,59 +28,67 @@ def _fail(channel: Channel, error: CoveyError) -> NoReturn:
     os._exit(1)
 
 
-def _load_tokenizer(start: Start, weights: list[Path]) -> Tokenizer:
-    if start.instance.card.source.selection.import_type:
-        from covey.chat.hf_tokenizer import HfTokenizer  # only this kind of lead pays for the library
-
-        return HfTokenizer(weights[0].parent)
-    separate = weights[0].with_name(GGUF_VOCABULARY)
-    return GgufTokenizer(weights if start.in_place else [separate])
-
-
-def _load_stage(start: Start, weights: list[Path], channel: Channel) -> Stage:
-    assignment = start.instance.assignments[start.rank]
-    layers = assignment.shard.end - assignment.shard.start
-
-    def progress(fraction: float) -> None:
-        channel.report(reports.RunnerLoading(int(fraction * layers), layers))
-
-    progress(0)
-    capacity, offload = start.instance.capacity, assignment.allocation.offload
-    stage = LlamaStage(weights, assignment.shard, capacity, start.threads, offload, progress)
-    channel.report(reports.RunnerLoaded())
-    channel.report(reports.RunnerWarmingUp())
-    stage.warm_up()
-    return stage
-
-
-def _serve(start: Start, channel: Channel) -> NoReturn:
-    shard = start.instance.assignments[start.rank].shard
-    inbox = queue.SimpleQueue[Any]()
-    onward: Callable[[Frame], None] = inbox.put
-    if not shard.is_whole:
-        links = Links(start, partial(_fail, channel))
-        outlet = links.ring(inbox.put)
-        channel.send(Listening(links.port))
-        links.wait_for_everyone(outlet)
-        onward = outlet.send
+def _connected(start: Start, channel: Channel) -> None:
     channel.report(reports.RunnerConnected())
+    channel.report(reports.RunnerLoading(0, start.assignment.shard.end - start.assignment.shard.start))
 
-    weights = [Path(os.fsdecode(path)) for path in start.weights]
-    stage = _load_stage(start, weights, channel)
+
+def _scheduler(start: Start, stage: Stage, tuning: Tuning, stages: int, channel: Channel, inbox: Any) -> Scheduler:
+    """Loads all else that a lead needs, and opens it for requests."""
+    card, capacity = start.instance.card, start.instance.capacity
+    # The card knows the other stages' layers. The stage knows those of an architecture that covey does not.
+    takes_back = stage.takes_back and not any(layer.state_bytes for layer in card.layers)
+    traits = Traits(stages, stage.rewinds and card.rewinds, takes_back)
+    scheduler = Scheduler(capacity, traits, tuning, loading.load_draft(start))
+    take_requests(channel, inbox, loading.load_tokenizer(start), capacity.context)
+    channel.report_busy(False)
+    return scheduler
+
+
+def _serve_layers(start: Start, channel: Channel, links: Links) -> NoReturn:
+    inbox, stages = queue.SimpleQueue[Any](), len(start.instance.assignments)
+    onward: Callable[[pipeline.Frame], None] = inbox.put
+    if stages > 1:
+        onward = links.ring(inbox.put, partial(_fail, channel))
+    _connected(start, channel)
+    tuning = loading.choose_tuning(start)
+    stage = loading.load_stage(start, tuning, channel)
+    if not start.assignment.shard.is_lead:
+        channel.report_busy(False)
+        pipeline.follow(Stepper(stage), inbox, onward, channel)
+    Lead(
+        _scheduler(start, stage, tuning, stages, channel, inbox), Stepper(stage).run, stages, channel, inbox, onward
+    ).run()
+
+
+def _serve_tensors(start: Start, channel: Channel, links: Links) -> NoReturn:
+    instance, shard = start.instance, start.assignment.shard
+    group = links.group()
+    _connected(start, channel)
+    # Ranks repeat some of the work, and must round it alike. So all take the lead's choice of kernels.
+    if shard.is_lead:
+        group.broadcast(msgspec.msgpack.encode(tuning := loading.choose_tuning(start)))
+    else:
+        chosen = msgspec.msgpack.decode(group.receive(group.size - 1), type=Tuning)
+        tuning = msgspec.structs.replace(chosen, threads=start.threads, batch_threads=start.threads)
+    stage = loading.load_stage(start, tuning, channel, partial(tensor.all_reduce, group))
     if not shard.is_lead:
-        channel.report(reports.RunnerReady())
-        follow(stage, shard.is_first, inbox, onward, channel)
-    lead = Lead(start.instance, stage, _load_tokenizer(start, weights), channel, inbox, onward)
-    channel.report(reports.RunnerReady())
-    lead.run()
+        channel.report_busy(False)
+        tensor.assist(Stepper(stage), group, channel)
+    inbox = queue.SimpleQueue[Any]()
+    ranks = tensor.TensorLead(stage, group, shard, instance.card.vocabulary, instance.capacity.outputs)
+    Lead(_scheduler(start, stage, tuning, 1, channel, inbox), ranks.run, 1, channel, inbox, inbox.put).run()
 
 
 def main() -> NoReturn:
     channel = Channel(int(sys.argv[1]))
     start = channel.commands.get()
     assert isinstance(start, Start)
+    links = Links(start, channel)
     try:
-        _serve(start, channel)
+        (_serve_tensors if start.assignment.shard.shares else _serve_layers)(start, channel, links)
+    except WireCut as cut:
+        _fail(channel, links.explain(cut))
     except CoveyError as error:
         _fail(channel, error)
     except Exception as error:

@@ -7,7 +7,8 @@ import threading
 
 import msgspec
 
-from covey.cluster.reports import RunnerStatus
+from covey.cluster.reports import RunnerReady, RunnerRunning, RunnerStatus
+from covey.hardware.host import peak_memory
 from covey.runner.protocol import LENGTH_BYTES, FromRunner, StatusChanged, ToRunner, frame
 
 
@@ -36,4 +37,7 @@ class Channel:
     def report(self, status: RunnerStatus) -> None:
         if status != self._status:
             self._status = status
-            self.send(StatusChanged(status))
+            self.send(StatusChanged(status, peak_memory()))
+
+    def report_busy(self, is_busy: bool) -> None:
+        self.report(RunnerRunning() if is_busy else RunnerReady())

@@ -2,69 +2,66 @@
 
 import queue
 import threading
+import time
 from collections import deque
 from collections.abc import Callable
 from typing import NoReturn
 
 import numpy as np
+from numpy.typing import NDArray
 
 from covey.chat.prompt import PromptBuilder
 from covey.chat.tokenizer import Tokenizer
-from covey.cluster.instances import Instance
-from covey.cluster.reports import RunnerReady, RunnerRunning
-from covey.engines.stage import Stage
+from covey.engines.stage import Rows
 from covey.errors import CoveyError, Failure, Fault
 from covey.runner.channel import Channel
-from covey.runner.follower import rows_of
 from covey.runner.generation import Generation
-from covey.runner.links import Frame
+from covey.runner.pipeline import Frame, take
 from covey.runner.protocol import Cancel, Events, Submit
 from covey.runner.scheduler import Batch, Scheduler
-from covey.runner.steps import apply_edits
+from covey.runner.steps import Step
 
 Inbox = queue.SimpleQueue[Frame | Generation | Cancel]
-# The fewest prompt rows that each kind of processor computes at nearly its full rate.
-_CPU_CHUNK_ROWS, _GPU_CHUNK_ROWS = 32, 256
 
 
-def _take_requests(channel: Channel, inbox: Inbox, tokenizer: Tokenizer, prompts: PromptBuilder, context: int) -> None:
+def take_requests(channel: Channel, inbox: Inbox, tokenizer: Tokenizer, context: int) -> None:
     """On a thread of its own, so that tokenising a long prompt holds up no stream."""
-    while True:
-        match channel.commands.get():
-            case Submit(ticket, request):
-                try:
-                    inbox.put(Generation(ticket, request, prompts.build(request), tokenizer, context))
-                except CoveyError as error:
-                    channel.send(Events([(ticket, error.failure)]))
-                except Exception as error:
-                    channel.send(Events([(ticket, Failure(Fault.INTERNAL, f"Cannot read the prompt: {error!r}"))]))
-            case Cancel() as cancel:
-                inbox.put(cancel)
+    prompts = PromptBuilder(tokenizer, context)
+
+    def work() -> NoReturn:
+        while True:
+            match channel.commands.get():
+                case Submit(ticket, request, already_sent):
+                    try:
+                        inbox.put(Generation(ticket, request, prompts.build(request), tokenizer, context, already_sent))
+                    except CoveyError as error:
+                        channel.send(Events([(ticket, error.failure)]))
+                    except Exception as error:
+                        channel.send(Events([(ticket, Failure(Fault.INTERNAL, f"Cannot read the prompt: {error!r}"))]))
+                case Cancel() as cancel:
+                    inbox.put(cancel)
+
+    threading.Thread(target=work, daemon=True).start()
 
 
 class Lead:
     def __init__(
         self,
-        instance: Instance,
-        stage: Stage,
-        tokenizer: Tokenizer,
+        scheduler: Scheduler,
+        compute: Callable[[Step, Rows], NDArray[np.float32]],
+        stages: int,
         channel: Channel,
         inbox: Inbox,
         to_first_stage: Callable[[Frame], None],
     ) -> None:
-        """Each frame sent to the first stage comes back through `inbox`, as input for this one."""
-        self._stage, self._channel, self._inbox, self._to_first_stage = stage, channel, inbox, to_first_stage
-        stages, context = len(instance.assignments), instance.capacity.context
-        self._is_first = stages == 1
+        """Each frame sent to the first stage comes back through `inbox`, as input for `compute`."""
+        self._scheduler, self._compute = scheduler, compute
+        self._channel, self._inbox, self._to_first_stage = channel, inbox, to_first_stage
         # One spare batch covers the time that the others spend on the network.
         self._depth = 1 if stages == 1 else stages + 1
-        on_gpus = any(each.allocation.offload.gpu_layers for each in instance.assignments)
-        self._scheduler = Scheduler(instance.capacity, stages, _GPU_CHUNK_ROWS if on_gpus else _CPU_CHUNK_ROWS)
-        self._in_flight = deque[Batch]()
+        self._in_flight = deque[tuple[Batch, float | None]]()  # with its start, if nothing was ahead of it
         self._arrived = deque[Frame]()
         self._is_resting = True
-        arguments = (channel, inbox, tokenizer, PromptBuilder(tokenizer, context), context)
-        threading.Thread(target=_take_requests, args=arguments, daemon=True).start()
 
     def run(self) -> NoReturn:
         while True:
@@ -72,39 +69,42 @@ class Lead:
                 self._receive()
             self._fill_pipeline()
             if self._arrived:
-                self._compute(self._in_flight.popleft(), self._arrived.popleft())
+                self._finish(*self._in_flight.popleft(), self._arrived.popleft())
             else:
                 self._receive()
 
     def _receive(self) -> None:
-        match self._inbox.get():
+        match take(self._inbox):
             case Frame() as frame:
                 self._arrived.append(frame)
             case Generation() as generation:
-                self._channel.send(Events([self._scheduler.submit(generation)]))
+                self._channel.send(Events(self._scheduler.submit(generation)))
             case Cancel(ticket):
                 self._scheduler.cancel(ticket)
 
     def _fill_pipeline(self) -> None:
         while len(self._in_flight) < self._depth and (batch := self._scheduler.choose()):
             self._is_resting = False
-            self._channel.report(RunnerRunning())
+            self._channel.report_busy(True)
             self._send(batch)
         if self._scheduler.is_idle and not self._is_resting:
             self._is_resting = True
             self._send(self._scheduler.rest())
 
     def _send(self, batch: Batch) -> None:
-        self._in_flight.append(batch)
-        self._to_first_stage(Frame(batch.step, np.array(batch.tokens, np.int32).tobytes()))
+        self._in_flight.append((batch, None if self._in_flight else time.perf_counter()))
+        self._to_first_stage(Frame(batch.step, np.array(batch.tokens, np.int32).tobytes(), are_tokens=True))
 
-    def _compute(self, batch: Batch, frame: Frame) -> None:
+    def _finish(self, batch: Batch, started: float | None, frame: Frame) -> None:
         if frame.step.spans != batch.step.spans:
             raise CoveyError("A batch was lost between two stages.", Fault.UNAVAILABLE)
-        apply_edits(self._stage, batch.step.edits)
-        if batch.step.spans:
-            logits = self._stage.run(batch.step.spans, rows_of(frame, self._is_first))
-            if events := self._scheduler.record(batch, logits):
-                self._channel.send(Events(events))
-        elif self._is_resting:
-            self._channel.report(RunnerReady())
+        logits = self._compute(batch.step, frame.array())
+        if started and len(logits) == len(batch.tokens) > 0:
+            self._scheduler.pace.observe(len(logits), time.perf_counter() - started)
+        events = self._scheduler.record(batch, logits)
+        if self._depth > 1:
+            self._fill_pipeline()  # the first stage can work while the text goes out
+        if events:
+            self._channel.send(Events(events))
+        if not batch.step.spans and self._is_resting:
+            self._channel.report_busy(False)

@@ -1,81 +1,124 @@
-"""Direct links between the runners of one instance. Activations never pass through a node."""
+"""Connects the runners of one instance. Activations never pass through a node."""
 
+import queue
 import random
+import socket
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NoReturn
 
-from msgspec import Struct
+import msgspec
 
 from covey.errors import CoveyError, Fault
-from covey.mesh.config import MeshConfig
-from covey.mesh.session import Mesh, Outlet
-from covey.mesh.topics import Topic
-from covey.runner.protocol import Start
-from covey.runner.steps import Step
+from covey.mesh import wires
+from covey.mesh.config import host_port
+from covey.mesh.wires import Wire, WireCut
+from covey.runner.channel import Channel
+from covey.runner.pipeline import Frame, decode_frame
+from covey.runner.protocol import Listening, Start
 
 PORTS = range(52416, 52480)
-CONNECT_SECONDS = 30
+_SPIN_SECONDS = 0.002
+_SMALL_FRAME_BYTES = 1 << 16  # which the kernel takes at once
 # When a neighbour goes, its node usually knows why. This is how long a runner leaves it to say so.
 _BLAME_DELAY_SECONDS = 2
 
 
-class Frame(Struct, frozen=True, array_like=True):
-    step: Step
-    rows: bytes  # token ids to the first stage, hidden states after it
-
-
-FRAMES = Topic[Frame]("frames", Frame)
-
-
-def _open_mesh(start: Start) -> tuple[Mesh, int]:
+def _listen(host: str) -> socket.socket:
     for port in random.sample(PORTS, len(PORTS)):
         try:
-            return Mesh(MeshConfig(credentials=start.credentials, host=start.host, port=port, peers=start.peers)), port
-        except CoveyError as error:
+            return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+        except OSError as error:
             last_error = error
     raise CoveyError(f"No runner port from {PORTS[0]} to {PORTS[-1]} is free.", Fault.UNAVAILABLE) from last_error
 
 
+class WireGroup:
+    """The ranks of a tensor split, each wired to every other."""
+
+    def __init__(self, rank: int, by_rank: dict[int, Wire]) -> None:
+        self.rank, self.size = rank, len(by_rank) + 1
+        self._by_rank, self._all = by_rank, list(by_rank.values())
+
+    def broadcast(self, data: bytes) -> None:
+        wires.send(data, self._all, self._all)
+
+    def send_to_lead(self, data: bytes) -> None:
+        wires.send(data, [self._by_rank[self.size - 1]], self._all)
+
+    def receive(self, rank: int) -> bytearray:
+        return self._by_rank[rank].receive(_SPIN_SECONDS)
+
+
 class Links:
-    def __init__(self, start: Start, fail: Callable[[CoveyError], NoReturn]) -> None:
-        self._start, self._fail = start, fail
+    def __init__(self, start: Start, channel: Channel) -> None:
+        self._start, self._channel = start, channel
         self._assignments = start.instance.assignments
-        self._ranks = {str(assignment.runner_id): rank for rank, assignment in enumerate(self._assignments)}
-        self._present: set[int] = set()
-        self.mesh, self.port = _open_mesh(start)
+        self._far_ranks: dict[Wire, int] = {}
 
-    def address(self, rank: int) -> str:
-        return self._assignments[rank % len(self._assignments)].runner_id
+    def explain(self, cut: WireCut) -> CoveyError:
+        time.sleep(_BLAME_DELAY_SECONDS)
+        name = self._assignments[self._far_ranks[cut.wire]].node_name
+        return CoveyError(f"Lost the link to the runner on {name}.", Fault.UNAVAILABLE)
 
-    def ring(self, receive: Callable[[Frame], object]) -> Outlet:
-        """Takes frames from the rank before this one, and gives the way to the rank after it."""
-        self.mesh.listen(FRAMES, self.address(self._start.rank), receive)
-        return self.mesh.outlet(FRAMES, self.address(self._start.rank + 1))
-
-    def wait_for_everyone(self, *outlets: Outlet) -> None:
-        """Higher ranks dial this one when their shards are ready, however long that takes."""
-        self.mesh.watch("runners", self._presence_changed)
-        self.mesh.announce("runners", self.address(self._start.rank))
-        deadline = time.monotonic() + CONNECT_SECONDS
-        while len(self._present) < len(self._assignments) or not all(outlet.has_listener for outlet in outlets):
-            unreached = [rank for rank in range(self._start.rank) if rank not in self._present]
-            if unreached and time.monotonic() > deadline:
+    def _connect(self, pairs: Sequence[tuple[int, int]]) -> list[Wire]:
+        """A wire for each pair of ranks. The higher rank dials, once its shard is ready, however long that takes."""
+        start, found = self._start, dict[tuple[int, int], Wire]()
+        greetings = {pair: " ".join(self._assignments[rank].runner_id for rank in pair) for pair in pairs}
+        for pair in (pair for pair in pairs if max(pair) == start.rank):
+            try:
+                found[pair] = wires.dial(*start.peers[min(pair)], start.credentials, greetings[pair])
+            except OSError as error:
                 raise CoveyError(
-                    f"Cannot reach the runner on {self._assignments[unreached[0]].node_name} at "
-                    f"{self._start.peers[unreached[0]]}. Allow TCP ports {PORTS[0]} to {PORTS[-1]} in its firewall.",
+                    f"Cannot reach the runner on {self._assignments[min(pair)].node_name} at "
+                    f"{host_port(*start.peers[min(pair)])} ({error}). Allow TCP ports {PORTS[0]} to {PORTS[-1]} in "
+                    "its firewall.",
                     Fault.UNAVAILABLE,
-                )
-            time.sleep(0.01)
+                ) from error
+        if awaited := [pair for pair in pairs if pair not in found]:
+            with _listen(start.host) as listener:
+                self._channel.send(Listening(listener.getsockname()[1]))
+                accepted = wires.accept(listener, start.credentials, [greetings[pair] for pair in awaited])
+            found.update(zip(awaited, accepted, strict=True))
+        self._far_ranks = {wire: sum(pair) - start.rank for pair, wire in found.items()}
+        return [found[pair] for pair in pairs]
 
-    def _presence_changed(self, runner_id: str, is_present: bool) -> None:
-        if (rank := self._ranks.get(runner_id)) is None:
-            return
-        if is_present:
-            self._present.add(rank)
-        else:
-            error = CoveyError(
-                f"Lost the link to the runner on {self._assignments[rank].node_name}.", Fault.UNAVAILABLE
-            )
-            threading.Timer(_BLAME_DELAY_SECONDS, self._fail, [error]).start()
+    def group(self) -> WireGroup:
+        rank = self._start.rank
+        others = [other for other in range(len(self._assignments)) if other != rank]
+        connected = self._connect([(min(rank, other), max(rank, other)) for other in others])
+        return WireGroup(rank, dict(zip(others, connected, strict=True)))
+
+    def ring(
+        self, receive: Callable[[Frame], object], fail: Callable[[CoveyError], NoReturn]
+    ) -> Callable[[Frame], None]:
+        """Takes frames from the rank before this one, and gives the way to the rank after it.
+
+        Threads do the reading and the large writes, so both go on while this stage computes.
+        """
+        rank, size = self._start.rank, len(self._assignments)
+        inward, outward = self._connect([((rank - 1) % size, rank), (rank, (rank + 1) % size)])
+        backlog = queue.Queue[bytes]()
+
+        def write() -> None:
+            wires.send(backlog.get(), [outward])
+            backlog.task_done()
+
+        def repeat(job: Callable[[], object]) -> None:
+            try:
+                while True:
+                    job()
+            except WireCut as cut:
+                fail(self.explain(cut))
+
+        def onward(frame: Frame) -> None:
+            data = msgspec.msgpack.encode(frame)
+            if len(data) > _SMALL_FRAME_BYTES or backlog.unfinished_tasks:
+                backlog.put(data)
+            else:
+                wires.send(data, [outward])
+
+        for job in (write, lambda: receive(decode_frame(inward.receive()))):
+            threading.Thread(target=repeat, args=[job], daemon=True).start()
+        return onward

@@ -7,23 +7,32 @@ from msgspec import Struct
 
 from covey.chat.reply import ReplyEvent
 from covey.chat.request import ChatRequest
-from covey.cluster.instances import Instance, NodeId
+from covey.cluster.instances import Assignment, Instance, NodeId
 from covey.cluster.reports import RunnerStatus
 from covey.mesh.config import Credentials
+from covey.models.capacity import TuningGoal
 
 RequestId = NewType("RequestId", str)
 LENGTH_BYTES = 4
 
 
-class Start(Struct, frozen=True, tag=True):
+class Start(Struct, frozen=True, kw_only=True, tag=True):
     instance: Instance
     rank: int
     weights: tuple[bytes, ...]  # paths
     in_place: bool  # the weights are the user's own files, not a folder of the store
+    draft_weights: tuple[bytes, ...]
     threads: int
+    threads_are_free: bool  # the user did not set them, so tuning may use fewer
+    tuning_goal: TuningGoal
+    tuning_folder: bytes
     credentials: Credentials | None
     host: str
-    peers: tuple[str, ...]  # HOST:PORT of every lower rank
+    peers: tuple[tuple[str, int], ...]  # the host and port of every lower rank
+
+    @property
+    def assignment(self) -> Assignment:
+        return self.instance.assignments[self.rank]
 
 
 class Ticket(Struct, frozen=True, array_like=True):
@@ -36,6 +45,7 @@ class Ticket(Struct, frozen=True, array_like=True):
 class Submit(Struct, frozen=True, tag=True):
     ticket: Ticket
     request: ChatRequest
+    already_sent: tuple[int, ...] = ()
 
 
 class Cancel(Struct, frozen=True, tag=True):
@@ -44,6 +54,7 @@ class Cancel(Struct, frozen=True, tag=True):
 
 class StatusChanged(Struct, frozen=True, tag=True):
     status: RunnerStatus
+    peak_memory: int
 
 
 class Listening(Struct, frozen=True, tag=True):

@@ -54,13 +54,25 @@ def candidates(logits: NDArray[np.float32], sampling: Sampling) -> tuple[NDArray
     return tokens[kept], weights[kept]
 
 
+def _margin(sampling: Sampling) -> float:
+    """How far below the top a logit can be and still matter."""
+    if sampling.presence_penalty or sampling.frequency_penalty or sampling.repetition_penalty != 1:
+        return math.inf
+    if sampling.temperature < _COLDEST:
+        return 0.0
+    # top-p measures against the tokens that min-p drops, too.
+    floor = _NEGLIGIBLE if sampling.top_p < 1 else max(sampling.min_p, _NEGLIGIBLE)
+    return -1.001 * sampling.temperature * math.log(floor)
+
+
 class Sampler:
     """For one reply."""
 
-    def __init__(self, sampling: Sampling, suppressed: Sequence[int] = ()) -> None:
+    def __init__(self, sampling: Sampling, suppressed: Sequence[int] = (), generated: Sequence[int] = ()) -> None:
         self._sampling = sampling
         self._suppressed = list(suppressed)
-        self._generated = Counter[int]()
+        self._generated = Counter(generated)
+        self.margin = math.inf if suppressed else _margin(sampling)
 
     def sample(self, logits: NDArray[np.float32], history: Sequence[int]) -> int:
         """`history` is the prompt and the reply so far. Overwrites `logits`."""

@@ -1,23 +1,36 @@
-"""Chooses each batch, and accounts for the KV cells of all stages. It knows nothing of engines or transport."""
+"""Admits requests and chooses each batch. It knows nothing of engines or transport."""
 
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from covey.chat.reply import Accepted, PromptProgress
-from covey.engines.stage import Span
+from covey.engines.stage import Span, Tuning
 from covey.errors import Failure, Fault
-from covey.models.capacity import Capacity
+from covey.models.capacity import MAX_GUESSES, Capacity
+from covey.runner.draft import Draft
 from covey.runner.generation import Generation
+from covey.runner.prefix_cache import Match, PrefixCache, Slot, count_cells
 from covey.runner.protocol import Event, Ticket
-from covey.runner.steps import CacheEdit, Step, Truncate
+from covey.runner.speculation import Pace
+from covey.runner.steps import Step
 
 MAX_WAITING = 256
 # A request is admitted with room for its prompt and this much reply. One that outgrows the pool displaces the newest.
 REPLY_RESERVE = 256
+# Templates write the start of a reply differently once it is history, so the next turn differs near the prompt's end.
+_SNAPSHOT_BEFORE_END, _WORTH_A_SNAPSHOT = 8, 32
+
+
+class Traits(NamedTuple):
+    """Of all of an instance's stages together. See `Stage`."""
+
+    stages: int
+    rewinds: bool
+    takes_back: bool
 
 
 @dataclass(eq=False)
@@ -25,23 +38,27 @@ class Seat:
     """A request's stay in the KV cache."""
 
     generation: Generation
-    sequence: int
-    sent: int = 0  # tokens handed to the stages
+    slot: Slot
+    snapshots_due: list[int] = field(default_factory=list)  # lengths, ascending
+    is_decoding: bool = False
     is_held: bool = True
 
     @property
     def unsent(self) -> int:
-        return len(self.generation.tokens) - self.sent
+        return len(self.generation.tokens) - len(self.slot.tokens)
 
-    @property
-    def is_decoding(self) -> bool:
-        return self.unsent <= 1 and len(self.generation.tokens) > self.generation.prompt_length
+
+class Entry(NamedTuple):
+    seat: Seat
+    rows: int  # of tokens that are known
+    guesses: list[int]
+    guesser: Draft | None = None
 
 
 class Batch(NamedTuple):
     step: Step
     tokens: list[int]
-    seats: list[Seat]  # one for each span
+    entries: list[Entry]  # one for each span
 
 
 def _claim(generation: Generation) -> int:
@@ -49,90 +66,178 @@ def _claim(generation: Generation) -> int:
 
 
 class Scheduler:
-    def __init__(self, capacity: Capacity, stages: int, chunk_rows: int) -> None:
-        """`chunk_rows` is a prompt's share of a batch that other stages or streams are waiting on."""
-        self._capacity, self._stages, self._chunk_rows = capacity, stages, chunk_rows
+    def __init__(self, capacity: Capacity, traits: Traits, tuning: Tuning, draft: Draft | None = None) -> None:
+        self.pace = Pace(tuning.costs)
+        self.cache = PrefixCache(capacity, traits.rewinds)
+        self._capacity, self._traits, self._tuning, self._draft = capacity, traits, tuning, draft
         self._waiting = deque[Generation]()
         self._seats: list[Seat] = []  # oldest first
-        self._edits: list[CacheEdit] = []
+        self._may_admit = False
+        self._shortest_goes_next = False
+        self._in_flight = 0
+        self._must_drain = False
 
     @property
     def is_idle(self) -> bool:
         return not self._waiting and not self._seats
 
-    def submit(self, generation: Generation) -> Event:
+    def submit(self, generation: Generation) -> list[Event]:
+        ticket = generation.ticket
         if len(self._waiting) >= MAX_WAITING:
-            return generation.ticket, Failure(Fault.BUSY, f"{MAX_WAITING} requests are already waiting for this model.")
+            return [(ticket, Failure(Fault.BUSY, f"{MAX_WAITING} requests are already waiting for this model."))]
+        if len(generation.tokens) >= generation.length_limit:  # resumed on an instance with a shorter context
+            return [(ticket, Accepted(generation.prompt_length)), (ticket, generation.finish("length"))]
         self._waiting.append(generation)
-        return generation.ticket, Accepted(generation.prompt_length)
+        self._may_admit = True
+        return [(ticket, Accepted(generation.prompt_length))]
 
     def cancel(self, ticket: Ticket) -> None:
         self._waiting = deque(generation for generation in self._waiting if generation.ticket != ticket)
+        self._may_admit = True
         for seat in [seat for seat in self._seats if seat.generation.ticket == ticket]:
             self._release(seat)
 
     def choose(self) -> Batch | None:
         """The next batch, which need not wait for the results of earlier ones."""
-        self._make_room()
+        if self._must_drain and self._in_flight:
+            return None
         self._admit()
+        spare_cells = self._make_room()
         decoding = [seat for seat in self._seats if seat.is_decoding]
         # One group of streams for each stage keeps them all busy.
-        group = -(-len(decoding) // self._stages)
-        chosen = [(seat, 1) for seat in decoding if seat.unsent][:group]
-        room = self._capacity.batch_rows - len(chosen)
-        if decoding or self._stages > 1:
-            room = min(room, self._chunk_rows)
-        for seat in self._seats:
-            if room and seat.unsent and not seat.is_decoding:
-                chosen.append((seat, min(room, seat.unsent)))
-                room -= chosen[-1][1]
-        return self._batch(chosen) if chosen else None
+        group = -(-len(decoding) // self._traits.stages)
+        streams = [seat for seat in decoding if seat.unsent][:group]
+        prompts = self._prompt_chunks(len(streams), shares_time=bool(decoding))
+        entries = self._with_guesses(streams, 0 if prompts else spare_cells) + prompts
+        # A sliding window may drop cells during the next batch that taking wrong guesses back would need.
+        self._must_drain = not self._traits.rewinds and any(entry.guesses for entry in entries)
+        return self._batch(entries) if entries else None
 
     def rest(self) -> Batch:
         """An empty batch that carries the last cache edits."""
         return self._batch([])
 
     def record(self, batch: Batch, logits: NDArray[np.float32]) -> list[Event]:
+        self._in_flight -= 1
         events: list[Event] = []
         row = 0
-        for seat, span in zip(batch.seats, batch.step.spans, strict=True):
-            generation = seat.generation
+        for entry, span in zip(batch.entries, batch.step.spans, strict=True):
+            generation, end = entry.seat.generation, span.position + span.rows
             row += span.outputs
-            if not seat.is_held:
-                continue
-            if span.outputs:
-                events += [(generation.ticket, event) for event in generation.advance(logits[row - 1])]
-                if generation.is_over:
-                    self._release(seat)
-            elif span.position + span.rows < generation.prompt_length:
-                events.append((generation.ticket, PromptProgress(span.position + span.rows, generation.prompt_length)))
+            if entry.seat.is_held and span.outputs:
+                events += self._advance(entry, logits[row - span.outputs : row])
+            elif entry.seat.is_held and end < generation.prompt_length:
+                events.append((generation.ticket, PromptProgress(end, generation.prompt_length)))
         return events
 
-    def _batch(self, chosen: list[tuple[Seat, int]]) -> Batch:
-        spans, tokens = [], []
-        for seat, rows in chosen:
-            seat.generation.mark_started()
-            spans.append(Span(seat.sequence, seat.sent, rows, outputs=int(rows == seat.unsent)))
-            tokens += seat.generation.tokens[seat.sent : seat.sent + rows]
-            seat.sent += rows
-        edits, self._edits = self._edits, []
-        return Batch(Step(edits, spans), tokens, [seat for seat, _ in chosen])
+    def _advance(self, entry: Entry, logits: NDArray[np.float32]) -> list[Event]:
+        seat, generation, guesses = entry.seat, entry.seat.generation, entry.guesses
+        seat.is_decoding, right = True, 0
+        generation.guessed_tokens += len(guesses)
+        events = generation.advance(logits[0])
+        while right < len(guesses) and not generation.is_over and generation.tokens[-1] == guesses[right]:
+            right += 1
+            generation.accepted_guesses += 1
+            events += generation.advance(logits[right])
+        self.cache.settle_guesses(seat.slot, guesses[:right])
+        if entry.guesser and guesses:
+            entry.guesser.score(len(guesses), right)
+        if generation.is_over:
+            self._release(seat)
+        return [(generation.ticket, event) for event in events]
 
-    def _make_room(self) -> None:
-        while sum(len(seat.generation.tokens) for seat in self._seats) > self._capacity.context:
+    def _prompt_chunks(self, other_rows: int, shares_time: bool) -> list[Entry]:
+        reading = [seat for seat in self._seats if seat.unsent and not seat.is_decoding]
+        if not reading:
+            return []
+        tuning, stages, unsent = self._tuning, self._traits.stages, sum(seat.unsent for seat in reading)
+        room = tuning.best_rows
+        if shares_time:
+            room = tuning.chunk_rows
+        elif stages > 1:
+            # Stages idle while the first chunk goes in and the last comes out, so a short prompt has small chunks.
+            room = min(room, max(tuning.chunk_rows, unsent // (8 * stages) // tuning.chunk_rows * tuning.chunk_rows))
+        room = min(room, self._capacity.batch_rows - other_rows)
+        # The oldest and the shortest prompt take turns, so neither a long one nor many short ones block the rest.
+        self._shortest_goes_next = not self._shortest_goes_next
+        if self._shortest_goes_next:
+            reading.sort(key=lambda seat: seat.unsent)
+        entries = []
+        for seat in reading:
+            if rows := min(room, seat.unsent, *(due - len(seat.slot.tokens) for due in seat.snapshots_due)):
+                entries.append(Entry(seat, rows, []))
+                room -= rows
+        return entries
+
+    def _with_guesses(self, streams: list[Seat], spare_cells: int) -> list[Entry]:
+        may_guess = self._traits.takes_back and (self._traits.rewinds or len(self._seats) == 1)
+        room = min(MAX_GUESSES, spare_cells) if may_guess else 0
+        entries, rows = [], len(streams)
+        for seat in streams:
+            generation, entry = seat.generation, Entry(seat, 1, [])
+            limit = min(room, generation.length_limit - len(generation.tokens) - 1)
+            if generation.lookup and limit > 0:
+                if count := self.pace.best_count(generation.lookup.chances(limit), rows):
+                    entry = Entry(seat, 1, generation.lookup.guesses(count))
+                elif self._draft and len(self._seats) == 1:
+                    guesses = self._draft.guess(generation.tokens, generation.request.sampling, limit, self.pace)
+                    entry = Entry(seat, 1, guesses, self._draft)
+            entries.append(entry)
+            room, rows = room - len(entry.guesses), rows + len(entry.guesses)
+        return entries
+
+    def _batch(self, entries: list[Entry]) -> Batch:
+        self.cache.evict_for(sum(entry.rows + len(entry.guesses) for entry in entries))
+        edits, spans, tokens, margin = self.cache.take_edits(), [], [], 0.0
+        for seat, rows, guesses, _ in entries:
+            slot, sent = seat.slot, len(seat.slot.tokens)
+            seat.generation.mark_started(sent)
+            outputs = 1 + len(guesses) if rows == seat.unsent else 0
+            spans.append(Span(slot.sequence, sent, rows + len(guesses), outputs))
+            slot.tokens += seat.generation.tokens[sent : sent + rows]
+            slot.guessed = len(guesses)
+            tokens += slot.tokens[sent:] + guesses
+            margin = max(margin, seat.generation.sampler.margin)
+            if seat.snapshots_due[:1] == [sent + rows]:
+                del seat.snapshots_due[0]
+                self.cache.snapshot(slot)
+        self._in_flight += 1
+        return Batch(Step(edits, spans, margin), tokens, entries)
+
+    def _held_cells(self, *others: tuple[Slot, int]) -> int:
+        return count_cells([*((seat.slot, len(seat.slot.tokens) + seat.slot.guessed) for seat in self._seats), *others])
+
+    def _make_room(self) -> int:
+        """Gives the cells that are left when every known token has one."""
+        while (spare := self._capacity.context - self._held_cells() - sum(seat.unsent for seat in self._seats)) < 0:
             newest = self._seats[-1]
             self._release(newest)
             self._waiting.appendleft(newest.generation)  # it will read its reply so far as part of its prompt
+        return spare
 
     def _admit(self) -> None:
-        while self._waiting and len(self._seats) < self._capacity.sequences:
-            if sum(_claim(seat.generation) for seat in self._seats) + _claim(self._waiting[0]) > self._capacity.context:
+        """First come, first served: a large request is not overtaken by smaller ones."""
+        while self._may_admit and self._waiting and len(self._seats) < self._capacity.sequences:
+            generation = self._waiting[0]
+            is_cached = generation.request.uses_prefix_cache
+            match = self.cache.find(generation.tokens) if is_cached else Match(None)
+            promised = sum(_claim(seat.generation) - len(seat.slot.tokens) for seat in self._seats)
+            held = self._held_cells(*([(match.slot, match.length)] if match.slot else []))
+            if held + promised + _claim(generation) - match.length > self._capacity.context:
+                # Only reading a prompt or ending a reply can change that.
+                self._may_admit = not all(seat.is_decoding for seat in self._seats)
                 return
-            sequence = min(set(range(self._capacity.sequences)) - {seat.sequence for seat in self._seats})
-            self._seats.append(Seat(self._waiting.popleft(), sequence))
+            seat = Seat(self._waiting.popleft(), self.cache.open(match))
+            if is_cached and not self.cache.rewinds:
+                # Where another conversation parted from this one, a third is likely to.
+                end = len(generation.tokens) - _SNAPSHOT_BEFORE_END
+                fork = (
+                    match.common if match.length + _WORTH_A_SNAPSHOT <= match.common <= end - _WORTH_A_SNAPSHOT else 0
+                )
+                seat.snapshots_due = [due for due in (fork, end) if due > match.length and due >= _WORTH_A_SNAPSHOT]
+            self._seats.append(seat)
 
     def _release(self, seat: Seat) -> None:
-        """Safe while its rows are in flight: every stage applies the edit after them, and before any new tenant's."""
-        seat.is_held = False
+        seat.is_held, self._may_admit = False, True
         self._seats.remove(seat)
-        self._edits.append(Truncate(seat.sequence, 0))
+        self.cache.close(seat.slot, keep=seat.generation.request.uses_prefix_cache)

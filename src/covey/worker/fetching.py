@@ -11,7 +11,8 @@ from covey.cluster.reports import Download
 from covey.control.finder import ModelFinder
 from covey.control.view import on_loop
 from covey.models.card import ModelCard
-from covey.models.slicing import WEIGHTS_FILE, Shard
+from covey.models.shard import Shard
+from covey.models.slicing import WEIGHTS_FILE
 from covey.models.store import Store
 
 _PROGRESS_SECONDS = 0.25

@@ -9,21 +9,23 @@ from collections.abc import Iterable
 import msgspec
 import psutil
 
-from covey.hardware.devices import Gpu, Memory
+from covey.hardware.devices import Cpu, Gpu, Memory, Speed
+from covey.hardware.host import machine_and_cores
 from covey.units import GIB
 
 _log = logging.getLogger(__name__)
 
 
-async def find_gpus() -> tuple[Gpu, ...]:
+async def find_devices(threads: int) -> tuple[Cpu, tuple[Gpu, ...]]:
     pipe = asyncio.subprocess.PIPE
-    command = (sys.executable, "-P", "-m", "covey.engines.llamacpp.probe")
+    command = (sys.executable, "-P", "-m", "covey.engines.llamacpp.probe", str(threads))
     probe = await asyncio.create_subprocess_exec(*command, stdout=pipe, stderr=pipe)
     listing, log = await probe.communicate()
     if probe.returncode:
-        _log.warning("llama.cpp could not list the GPUs: %s", log.decode(errors="replace").strip()[-500:])
-        return ()
-    return msgspec.json.decode(listing, type=tuple[Gpu, ...])
+        _log.warning("llama.cpp could not examine the devices: %s", log.decode(errors="replace").strip()[-500:])
+        listing = b"[{}, []]"
+    speed, gpus = msgspec.json.decode(listing, type=tuple[Speed, tuple[Gpu, ...]])
+    return Cpu(threads, speed, *machine_and_cores()), gpus
 
 
 def resident_bytes(pids: Iterable[int]) -> int:

@@ -7,6 +7,7 @@ import os
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from msgspec.structs import replace
@@ -14,10 +15,12 @@ from msgspec.structs import replace
 from covey.chat.reply import Finished
 from covey.cluster import reports
 from covey.cluster.instances import Assignment, Instance, NodeId
+from covey.config.settings import Settings
 from covey.control.routes import Routes
 from covey.control.view import ClusterView
 from covey.errors import CoveyError, Failure, Fault
-from covey.mesh.config import Credentials, host_port
+from covey.mesh.config import Credentials
+from covey.models.shard import Shard
 from covey.runner.protocol import Cancel, Event, Events, Listening, Start, StatusChanged, Submit, Ticket
 from covey.worker.fetching import Fetcher
 from covey.worker.process import RunnerProcess
@@ -34,6 +37,7 @@ class Workshop:
     view: ClusterView
     routes: Routes
     fetcher: Fetcher
+    settings: Settings
     mesh_host: str
     issue_credentials: Callable[[], Credentials] | None
 
@@ -116,8 +120,8 @@ class Supervisor:
                     self._forward(events)
                 case StatusChanged(reports.RunnerFailed(failure)):
                     reported = failure
-                case StatusChanged(status):
-                    self._update(status=status)
+                case StatusChanged(status, peak_memory):
+                    self._update(status=status, peak_memory=peak_memory)
                 case Listening(port):
                     self._update(port=port)
         return await process.post_mortem(self._assignment.node_name, reported)
@@ -125,23 +129,31 @@ class Supervisor:
     async def _prepare(self) -> Start:
         workshop, card, shard = self._workshop, self._instance.card, self._assignment.shard
         weights = await workshop.fetcher.fetch(card, shard, lambda download: self._update(download=download))
+        draft_paths: list[Path] = []
+        if (draft := self._instance.wish.draft) and shard.is_lead:
+            whole = Shard(0, len(draft.layers), len(draft.layers))
+            draft_paths = (await workshop.fetcher.fetch(draft, whole, lambda download: None)).paths
         self._update(status=reports.RunnerConnecting())
         while not all(addresses := [self._address(each) for each in self._instance.assignments[: self._rank]]):
             await self._view.changed()
         return Start(
-            self._instance,
-            self._rank,
-            tuple(map(os.fsencode, weights.paths)),
-            weights.in_place,
-            self._view.own.threads,
-            workshop.issue_credentials() if workshop.issue_credentials else None,
-            workshop.mesh_host,
-            tuple(map(str, addresses)),
+            instance=self._instance,
+            rank=self._rank,
+            weights=tuple(map(os.fsencode, weights.paths)),
+            in_place=weights.in_place,
+            draft_weights=tuple(map(os.fsencode, draft_paths)),
+            threads=self._view.own.cpu.threads,
+            threads_are_free=workshop.settings.threads is None,
+            tuning_goal=workshop.settings.tune_for,
+            tuning_folder=os.fsencode(workshop.settings.store_folder / "tuning"),
+            credentials=workshop.issue_credentials() if workshop.issue_credentials else None,
+            host=workshop.mesh_host,
+            peers=tuple(filter(None, addresses)),
         )
 
-    def _address(self, other: Assignment) -> str | None:
+    def _address(self, other: Assignment) -> tuple[str, int] | None:
         host, port = self._view.state.host_of(other.node_id, self._view.node_id), self._view.state.runner(other).port
-        return host_port(host, port) if host and port else None
+        return (host, port) if host and port else None
 
     def _forward(self, events: list[Event]) -> None:
         by_origin = defaultdict[NodeId, list[Event]](list)

@@ -8,14 +8,13 @@ from numpy.typing import NDArray
 
 from covey.engines.llamacpp.ggml import dequantize
 from covey.models.checkpoint import EMBEDDING
-from covey.models.files import LocalFiles
-from covey.models.gguf_format import read_header
+from covey.models.gguf_format import read_local_header
 from covey.models.slicing import EMBEDDING_SCALE
 
 
 class EmbeddingTable:
     def __init__(self, path: Path) -> None:
-        header = read_header(LocalFiles({path.name: path}), path.name)
+        header = read_local_header(path)
         self._tensor, self._offset = header.tensors[EMBEDDING], header.offsets[EMBEDDING]
         self._scale = np.float32(header.metadata[EMBEDDING_SCALE].data)
         self._file = path.open("rb", buffering=0)

@@ -9,6 +9,7 @@ from typing import Any
 import llama_cpp
 
 from covey.engines.llamacpp import native
+from covey.engines.stage import Tuning
 from covey.errors import CoveyError, Fault, bad_model
 from covey.hardware.devices import Offload
 from covey.models.capacity import Capacity
@@ -29,7 +30,7 @@ def expert_pattern(layers: int) -> bytes:
     return rf"^blk\.({'|'.join(map(str, range(layers)))})\.\w+_exps\.weight$".encode()
 
 
-def load_model(paths: Sequence[Path], offload: Offload, progress: Callable[[float], None]) -> Any:
+def load_model(paths: Sequence[Path], offload: Offload, tuning: Tuning, progress: Callable[[float], None]) -> Any:
     native.initialize()
     names, counts = [name for name, _ in offload.gpu_layers], [count for _, count in offload.gpu_layers]
     handles = [native.device_named(name.encode()) for name in names]
@@ -49,6 +50,7 @@ def load_model(paths: Sequence[Path], offload: Offload, progress: Callable[[floa
     parameters = llama_cpp.llama_model_default_params()
     parameters.devices = ctypes.addressof(devices)
     parameters.tensor_buft_overrides = ctypes.addressof(overrides)
+    parameters.use_extra_bufts = tuning.repack
     parameters.n_gpu_layers = sum(counts)
     parameters.tensor_split = (ctypes.c_float * llama_cpp.llama_max_devices())(*counts)
     parameters.progress_callback = llama_cpp.llama_progress_callback(report)
@@ -61,15 +63,16 @@ def load_model(paths: Sequence[Path], offload: Offload, progress: Callable[[floa
     return model
 
 
-def create_context(model: Any, capacity: Capacity, threads: int, outputs: int, callback: Any) -> Any:
+def create_context(model: Any, capacity: Capacity, tuning: Tuning, outputs: int, callback: Any) -> Any:
     parameters = llama_cpp.llama_context_default_params()
     parameters.n_ctx = max(capacity.context, capacity.batch_rows)
     # One sub-batch for each batch, and one KV pool, keep rows in the order in which they were given.
     parameters.n_batch = parameters.n_ubatch = capacity.batch_rows
     parameters.kv_unified = True
-    parameters.n_seq_max = capacity.sequences
+    parameters.n_seq_max = capacity.slots
     parameters.n_outputs_max = outputs
-    parameters.n_threads = parameters.n_threads_batch = threads
+    parameters.n_threads, parameters.n_threads_batch = tuning.threads, tuning.batch_threads
+    parameters.flash_attn_type = {None: -1, False: 0, True: 1}[tuning.flash_attention]
     parameters.type_k = parameters.type_v = TYPES[capacity.kv_type.upper()].id
     parameters.swa_full = False
     parameters.no_perf = True

@@ -8,22 +8,24 @@ import llama_cpp
 _pointer, _size = ctypes.c_void_p, ctypes.c_size_t
 
 
-def _function(name: str, result: Any, *arguments: Any) -> Any:
+def function(name: str, result: Any, *arguments: Any) -> Any:
     # Looking a name up in libllama also searches the ggml libraries that it loaded.
     return ctypes.CFUNCTYPE(result, *arguments)((name, llama_cpp.llama_cpp._lib))
 
 
-tensor_get = _function("ggml_backend_tensor_get", None, _pointer, _pointer, _size, _size)
-tensor_bytes = _function("ggml_nbytes", _size, _pointer)
-cpu_buffer_type = _function("ggml_backend_cpu_buffer_type", _pointer)
-device_count = _function("ggml_backend_dev_count", _size)
-device_at = _function("ggml_backend_dev_get", _pointer, _size)
-device_named = _function("ggml_backend_dev_by_name", _pointer, ctypes.c_char_p)
-device_name = _function("ggml_backend_dev_name", ctypes.c_char_p, _pointer)
-device_description = _function("ggml_backend_dev_description", ctypes.c_char_p, _pointer)
-device_type = _function("ggml_backend_dev_type", ctypes.c_int, _pointer)
-device_memory = _function("ggml_backend_dev_memory", None, _pointer, _pointer, _pointer)
-_set_logger = _function("llama_log_set", None, _pointer, _pointer)
+tensor_get = function("ggml_backend_tensor_get", None, _pointer, _pointer, _size, _size)
+tensor_set = function("ggml_backend_tensor_set", None, _pointer, _pointer, _size, _size)
+operation_name = function("ggml_op_name", ctypes.c_char_p, ctypes.c_int)
+tensor_bytes = function("ggml_nbytes", _size, _pointer)
+cpu_buffer_type = function("ggml_backend_cpu_buffer_type", _pointer)
+device_count = function("ggml_backend_dev_count", _size)
+device_at = function("ggml_backend_dev_get", _pointer, _size)
+device_named = function("ggml_backend_dev_by_name", _pointer, ctypes.c_char_p)
+device_name = function("ggml_backend_dev_name", ctypes.c_char_p, _pointer)
+device_description = function("ggml_backend_dev_description", ctypes.c_char_p, _pointer)
+device_type = function("ggml_backend_dev_type", ctypes.c_int, _pointer)
+device_memory = function("ggml_backend_dev_memory", None, _pointer, _pointer, _pointer)
+_set_logger = function("llama_log_set", None, _pointer, _pointer)
 
 DISCRETE_GPU, INTEGRATED_GPU = 1, 2
 METAL_PREFIX = "MTL"

@@ -12,12 +12,15 @@ from numpy.typing import NDArray
 from covey.engines.llamacpp.batch import BatchBuffer
 from covey.engines.llamacpp.embeddings import EmbeddingTable
 from covey.engines.llamacpp.loading import create_context, load_model
-from covey.engines.llamacpp.taps import HiddenStateTap
-from covey.engines.stage import Rows, Span
+from covey.engines.llamacpp.taps import HiddenStateTap, SumTap
+from covey.engines.stage import AllReduce, Rows, Span, Tuning
 from covey.hardware.devices import Offload
 from covey.models.capacity import Capacity
-from covey.models.slicing import EMBEDDINGS_FILE, Shard
+from covey.models.gguf_format import read_local_header
+from covey.models.shard import Shard
+from covey.models.slicing import EMBEDDINGS_FILE
 
+_PARTIAL = llama_cpp.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
 _SECTIONED_ROPE = (llama_cpp.LLAMA_ROPE_TYPE_MROPE, llama_cpp.LLAMA_ROPE_TYPE_IMROPE)
 
 
@@ -27,27 +30,38 @@ class LlamaStage:
         weights: Sequence[Path],
         shard: Shard,
         capacity: Capacity,
-        threads: int,
+        tuning: Tuning,
         offload: Offload,
         progress: Callable[[float], None] = lambda fraction: None,
+        all_reduce: AllReduce | None = None,
     ) -> None:
         self._shard = shard
-        self._model = model = load_model(weights, offload, progress)
+        self._model = model = load_model(weights, offload, tuning, progress)
         self._width = llama_cpp.llama_model_n_embd(model)
         self._vocabulary = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(model))
         self._is_hybrid = llama_cpp.llama_model_is_hybrid(model)
-        self._tap = None if shard.is_lead else HiddenStateTap(shard.end - shard.start, capacity.batch_rows, self._width)
-        outputs = capacity.outputs if shard.is_lead else capacity.batch_rows
-        self._context = create_context(model, capacity, threads, outputs, self._tap.callback if self._tap else None)
+        self.takes_back = not self._is_hybrid and not llama_cpp.llama_model_is_recurrent(model)
+        self.rewinds = self.takes_back and not llama_cpp.llama_model_n_swa(model)
+        rows = capacity.batch_rows
+        self._tap = None if shard.has_output else HiddenStateTap(shard.end - shard.start, rows, self._width)
+        self._sums = (
+            SumTap(read_local_header(weights[0]).metadata, rows, self._width, all_reduce) if all_reduce else None
+        )
+        hook, outputs = self._tap or self._sums, capacity.outputs if shard.has_output else rows
+        self._context = create_context(model, capacity, tuning, outputs, hook.callback if hook else None)
         self._memory = llama_cpp.llama_get_memory(self._context)
         sectioned = llama_cpp.llama_model_rope_type(model) in _SECTIONED_ROPE
         self._batch = BatchBuffer(capacity, None if shard.is_whole else self._width, sectioned)
-        looks_up = shard.is_first and not shard.is_whole
+        looks_up = shard.takes_tokens and not shard.is_whole
         self._embeddings = EmbeddingTable(weights[0].with_name(EMBEDDINGS_FILE)) if looks_up else None
 
+    def embed(self, tokens: Rows) -> Rows:
+        assert self._embeddings
+        return self._embeddings.look_up(tokens)
+
     def run(self, spans: Sequence[Span], rows: Rows) -> NDArray[np.float32]:
-        if self._embeddings:
-            rows = self._embeddings.look_up(rows)
+        if self._embeddings and rows.ndim == 1:
+            rows = self.embed(rows)
         if self._tap is None:
             self._decode(spans, rows)
             return self._logits(sum(span.outputs for span in spans))
@@ -58,9 +72,11 @@ class LlamaStage:
 
     def _decode(self, spans: Sequence[Span], rows: Rows) -> None:
         # The last layer drops every row that is not an output.
-        batch = self._batch.fill(spans, rows, output_all=not self._shard.is_lead)
+        batch = self._batch.fill(spans, rows, output_all=not self._shard.has_output)
         if status := llama_cpp.llama_decode(self._context, batch):
             raise RuntimeError(f"llama.cpp could not compute a batch (status {status})")
+        if self._sums:
+            self._sums.check()
 
     def _logits(self, count: int) -> NDArray[np.float32]:
         if count == 0:
@@ -88,8 +104,27 @@ class LlamaStage:
         if not llama_cpp.llama_memory_seq_rm(self._memory, sequence, length, -1):
             raise RuntimeError(f"llama.cpp cannot cut a sequence back to {length} tokens")
 
+    def copy(self, source: int, target: int, length: int) -> None:
+        assert self._memory
+        llama_cpp.llama_memory_seq_cp(self._memory, source, target, 0, length)
+
+    def save(self, sequence: int) -> bytes:
+        size = llama_cpp.llama_state_seq_get_size_ext(self._context, sequence, _PARTIAL)
+        state = (ctypes.c_uint8 * size)()
+        if llama_cpp.llama_state_seq_get_data_ext(self._context, state, size, sequence, _PARTIAL) != size:
+            raise RuntimeError("llama.cpp could not save a sequence's state")
+        return bytes(state)
+
+    def restore(self, sequence: int, state: bytes) -> None:
+        data = ctypes.cast(ctypes.c_char_p(state), ctypes.POINTER(ctypes.c_uint8))
+        if not llama_cpp.llama_state_seq_set_data_ext(self._context, data, len(state), sequence, _PARTIAL):
+            raise RuntimeError("llama.cpp could not restore a sequence's state")
+
+    def set_threads(self, threads: int) -> None:
+        llama_cpp.llama_set_n_threads(self._context, threads, threads)
+
     def warm_up(self) -> None:
-        rows = np.zeros(1, np.int32) if self._shard.is_first else np.ones((1, self._width), np.float32)
+        rows = np.zeros(1, np.int32) if self._shard.takes_tokens else np.ones((1, self._width), np.float32)
         self.run([Span(0, 0, 1, 1)], rows)
         self.truncate(0, 0)
 

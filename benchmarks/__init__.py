@@ -1,0 +1,1 @@
+"""covey beside llama.cpp's server and RPC mode. Run with `make bench`."""

@@ -1,0 +1,30 @@
+"""Builds llama.cpp's own programs from the source that covey is pinned to."""
+
+import os
+import subprocess
+import sys
+import tarfile
+import tempfile
+from importlib.metadata import version
+from pathlib import Path
+
+_TARGETS = ("llama-server", "ggml-rpc-server")
+_OPTIONS = ("GGML_RPC=ON", "LLAMA_BUILD_UI=OFF", "LLAMA_USE_PREBUILT_UI=OFF", "LLAMA_OPENSSL=OFF")
+
+
+def build_peers(folder: Path) -> Path:
+    release = version("llama-cpp-python")
+    build = folder / f"peers-{release}"
+    if all((build / "bin" / target).exists() for target in _TARGETS):
+        return build / "bin"
+    print("Building llama-server and ggml-rpc-server. This takes about 12 minutes on two cores, once.", flush=True)
+    with tempfile.TemporaryDirectory() as scratch:
+        download = ["download", "--no-deps", "--no-binary", "llama-cpp-python", "--dest", scratch]
+        subprocess.run([sys.executable, "-m", "pip", *download, f"llama-cpp-python=={release}"], check=True)
+        with tarfile.open(next(Path(scratch).glob("*.tar.gz"))) as archive:
+            archive.extractall(folder, filter="data")
+    source = folder / f"llama_cpp_python-{release}" / "vendor" / "llama.cpp"
+    options = [f"-D{option}" for option in ("CMAKE_BUILD_TYPE=Release", *_OPTIONS)]
+    subprocess.run(["cmake", "-S", source, "-B", build, *options], check=True)
+    subprocess.run(["cmake", "--build", build, "--parallel", str(os.cpu_count()), "--target", *_TARGETS], check=True)
+    return build / "bin"

@@ -1,0 +1,74 @@
+"""An instance as a client submits it: usually a preview, unchanged."""
+
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+from pydantic.alias_generators import to_camel
+
+from covey.cluster.instances import InstanceId, NodeId, RunnerId
+from covey.errors import CoveyError
+from covey.models.card import ModelCard
+from covey.models.shard import Shard
+
+_Id = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]{1,100}$")]
+_Small = Annotated[int, Field(ge=0, le=4096)]
+
+
+class _ClusterObject(BaseModel):
+    model_config = ConfigDict(alias_generator=to_camel, populate_by_name=True)
+
+
+class _Shard(_ClusterObject):
+    device_rank: _Small
+    start_layer: _Small
+    end_layer: _Small
+    share: Annotated[int, Field(ge=1, le=999)] = 1
+
+
+class _Assignments(_ClusterObject):
+    model_id: str
+    runner_to_shard: dict[_Id, dict[Literal["PipelineShardMetadata", "TensorShardMetadata"], _Shard]]
+    node_to_runner: dict[_Id, _Id] = Field(min_length=1, max_length=64)
+
+
+class SubmittedInstance(_ClusterObject):
+    instance_id: _Id
+    shard_assignments: _Assignments
+    context_length: int | None = Field(None, ge=16, le=1 << 24)
+
+    @property
+    def id(self) -> InstanceId:
+        return InstanceId(self.instance_id)
+
+    def parts(self, card: ModelCard) -> list[tuple[RunnerId, NodeId, Shard]]:
+        """By rank."""
+        assigned, layers = self.shard_assignments, len(card.layers)
+        runners = list(assigned.node_to_runner.values())
+        if sorted(runners) != sorted(assigned.runner_to_shard) or any(
+            len(each) != 1 for each in assigned.runner_to_shard.values()
+        ):
+            raise CoveyError("Each node needs one runner, and each runner one shard.")
+        found = [
+            (shard, kind, RunnerId(runner), NodeId(node))
+            for node, runner in assigned.node_to_runner.items()
+            for kind, shard in assigned.runner_to_shard[runner].items()
+        ]
+        found.sort(key=lambda part: part[0].device_rank)
+        given, kinds = [part[0] for part in found], {part[1] for part in found}
+        if [shard.device_rank for shard in given] != list(range(len(given))) or len(kinds) > 1:
+            raise CoveyError("The shards must be of one kind, with ranks that count up from 0.")
+        if kinds == {"TensorShardMetadata"} and len(given) > 1:
+            shares = tuple(shard.share for shard in given)
+            shards = [Shard(0, layers, layers, shares, rank) for rank in range(len(given))]
+        else:
+            shards = [Shard(shard.start_layer, shard.end_layer, layers) for shard in given]
+            if [*(shard.start for shard in shards), layers] != [0, *(shard.end for shard in shards)]:
+                raise CoveyError(f"The shards must cover layers 0 to {layers} of {card.model_id}, in rank order.")
+            for shard in shards:
+                if not (shard.start < shard.end <= layers and card.allows_stage(shard.start, shard.end)):
+                    raise CoveyError(f"Layers {shard.start} to {shard.end} of {card.model_id} cannot be a stage.")
+        return [(runner, node, shard) for (_, _, runner, node), shard in zip(found, shards, strict=True)]
+
+
+class CreateBody(BaseModel):
+    instance: dict[Literal["MlxRingInstance"], SubmittedInstance] = Field(min_length=1)

@@ -1,0 +1,117 @@
+"""The routes that plan, create and delete instances."""
+
+import asyncio
+from typing import Annotated, Any, Literal
+
+from fastapi import APIRouter, Query, Request
+from msgspec.structs import replace
+from pydantic import BaseModel, Field
+
+from covey.api.bodies import documented, read_body
+from covey.api.exo_instance import CreateBody
+from covey.api.exo_shapes import Json, card_shape, instance_shape
+from covey.api.services import Services
+from covey.cluster.instances import Instance, InstanceId, NodeId, Sharding, Wish
+from covey.cluster.placement import Plan, instantiate, plan, preview
+from covey.cluster.state import ClusterState
+from covey.control.placer import Placer, new_id
+from covey.errors import CoveyError
+from covey.models.card import ModelCard
+
+_SHARDINGS: dict[str, Sharding | None] = {"Pipeline": "pipeline", "Tensor": "tensor", "Fastest": None}
+
+
+class Placement(BaseModel):
+    model_id: str
+    sharding: Literal["Pipeline", "Tensor", "Fastest"] = "Pipeline"
+    instance_meta: Literal["MlxRing", "MlxJaccl"] = "MlxRing"
+    min_nodes: int = Field(1, ge=1, le=1 << 16)
+    max_nodes: int | None = Field(None, ge=1, le=1 << 16)
+    context_length: int | None = Field(None, ge=16, le=1 << 24)
+    draft_model_id: str | None = None
+
+    async def wish(self, placer: Placer) -> Wish:
+        if self.instance_meta == "MlxJaccl":
+            raise CoveyError("RDMA links (MlxJaccl) are not supported. Use MlxRing.")
+        if self.max_nodes is not None and self.max_nodes < self.min_nodes:
+            raise CoveyError("max_nodes is less than min_nodes.")
+        return replace(
+            placer.defaults,
+            sharding=_SHARDINGS[self.sharding],
+            min_nodes=self.min_nodes,
+            max_nodes=self.max_nodes,
+            context=self.context_length,
+            draft=await placer.find(self.draft_model_id) if self.draft_model_id else None,
+        )
+
+
+def _receipt(instance_id: InstanceId, **extras: Any) -> Json:
+    return {"message": "Command received.", "command_id": new_id(), "instance_id": instance_id, **extras}
+
+
+def _created(instance: Instance) -> Json:
+    return _receipt(instance.instance_id, model_card=card_shape(instance.card))
+
+
+def _preview_shape(card: ModelCard, wish: Wish, outcome: Plan | CoveyError, state: ClusterState) -> Json:
+    labels = {"model_id": card.model_id, "sharding": str(wish.sharding).title(), "instance_meta": "MlxRing"}
+    labels_and_count = {**labels, "nodes": wish.min_nodes}
+    if isinstance(outcome, CoveyError):
+        blank = dict.fromkeys(("instance", "memory_delta_by_node", "predicted_tokens_per_second"))
+        return {**labels_and_count, **blank, "error": str(outcome)}
+    return {
+        **labels_and_count,
+        "instance": instance_shape(instantiate(outcome, card, wish, state.nodes, new_id), state),
+        "memory_delta_by_node": {each.node_id: each.allocation.ram_bytes for each in outcome.shards},
+        "predicted_tokens_per_second": outcome.tokens_per_second,
+        "error": None,
+    }
+
+
+def routes(services: Services) -> APIRouter:
+    router, view, placer = APIRouter(), services.view, services.placer
+
+    @router.post("/place_instance", openapi_extra=documented(Placement))
+    async def place_instance(request: Request) -> Json:
+        body = await read_body(request, Placement)
+        return _created(await placer.place(await placer.find(body.model_id), await body.wish(placer)))
+
+    @router.get("/instance/placement")
+    async def placement(query: Annotated[Placement, Query()]) -> Json:
+        card, wish, state = await placer.find(query.model_id), await query.wish(placer), view.state
+        planned = await asyncio.to_thread(plan, card, state.offers(), wish)
+        return instance_shape(instantiate(planned, card, wish, state.nodes, new_id), state)
+
+    @router.get("/instance/previews")
+    async def previews(model_id: str, node_ids: Annotated[list[NodeId] | None, Query()] = None) -> Json:
+        card, state = await placer.find(model_id), view.state
+        wish = replace(placer.defaults, required_nodes=tuple(dict.fromkeys(node_ids or ())))
+        outcomes = await asyncio.to_thread(lambda: list(preview(card, state.offers(), wish)))
+        return {"previews": [_preview_shape(card, *outcome, state) for outcome in outcomes]}
+
+    @router.post("/instance", openapi_extra=documented(CreateBody))
+    async def create_instance(request: Request) -> Json:
+        (submitted,) = (await read_body(request, CreateBody)).instance.values()
+        card = await placer.find(submitted.shard_assignments.model_id)
+        parts = submitted.parts(card)
+        wish = replace(
+            placer.defaults,
+            sharding="tensor" if parts[0][2].shares else "pipeline",
+            min_nodes=len(parts),
+            max_nodes=len(parts),
+            layout=tuple((node, shard) for _, node, shard in parts),
+            # Free memory drifts, and a preview must stay usable.
+            context_limit=submitted.context_length or placer.defaults.context_limit,
+        )
+        return _created(await placer.place(card, wish, (submitted.id, *(runner for runner, _, _ in parts))))
+
+    @router.get("/instance/{instance_id}")
+    async def instance(instance_id: InstanceId) -> Json:
+        return instance_shape(view.state.instance(instance_id), view.state)
+
+    @router.delete("/instance/{instance_id}")
+    async def delete_instance(instance_id: InstanceId) -> Json:
+        await placer.delete(instance_id)
+        return _receipt(instance_id)
+
+    return router

@@ -1,0 +1,108 @@
+"""Divides a model among given nodes, so that each part fits and all take about the same time."""
+
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from covey.cluster.footprint import Footprint
+from covey.cluster.offers import Offer
+from covey.cluster.prediction import compute_seconds
+from covey.models.card import ModelCard
+from covey.models.shard import Shard
+
+_MISSING_BYTE_SECONDS = 1e3  # so that fitting comes before any gain in speed
+_SHARES_PER_RANK = 12
+# Measured speeds wander. Ranks this close get equal shares, so the shards that they have stored stay of use.
+_ALIKE = 1.3
+
+
+class Division(NamedTuple):
+    missing: int  # bytes
+    cost: float  # to compare with other divisions among the same nodes
+    shards: tuple[Shard, ...]
+
+
+@functools.lru_cache(8)
+def _illegal_stages(
+    kinds: tuple[str, ...], needs: tuple[str, ...], least: int, misread: tuple[int, ...]
+) -> NDArray[np.bool_]:
+    """`not ModelCard.allows_stage`, for every [start, end] at once."""
+    bounds = np.arange(len(kinds) + 1)
+    depths = bounds[None, :] - bounds[:, None]
+    illegal: NDArray[np.bool_] = (depths < max(1, least)) | np.isin(depths, misread)
+    for needed in needs:
+        counts = np.cumsum([0, *(kind == needed for kind in kinds)])
+        illegal |= counts[None, :] == counts[:, None]
+    return illegal
+
+
+def illegal_stages(card: ModelCard) -> NDArray[np.bool_]:
+    kinds = tuple(layer.kind for layer in card.layers)
+    return _illegal_stages(kinds, card.stage_needs, card.min_stage_layers, card.misread_depths)
+
+
+def assess(footprint: Footprint, offers: Sequence[Offer], shards: Sequence[Shard]) -> Division:
+    parts = [(footprint.load(shard), shard, offer) for shard, offer in zip(shards, offers, strict=True)]
+    missing = sum(max(0.0, footprint.ram_needed(*part) - part[2].ram) for part in parts)
+    cost = max(float(compute_seconds(footprint, load, offer)) for load, _, offer in parts)
+    return Division(int(np.ceil(missing)), cost, tuple(shards))
+
+
+def divide_layers(footprint: Footprint, offers: Sequence[Offer]) -> Division | None:
+    """The best legal cuts for these nodes in this order, if there are any."""
+    layers = len(footprint.card.layers)
+    if len(offers) == 1:
+        return assess(footprint, offers, [Shard(0, layers, layers)])
+    inner, last, illegal = footprint.stage_loads(False), footprint.stage_loads(True), illegal_stages(footprint.card)
+    whole = footprint.load(Shard(0, layers, layers))
+    even_seconds = 1 / sum(1 / float(compute_seconds(footprint, whole, offer)) for offer in offers)
+    best = np.full(layers + 1, np.inf)  # by the number of layers placed so far
+    best[0], starts = 0, []
+    for rank, offer in enumerate(offers, 1):
+        loads, role = (last, Shard(1, layers, layers)) if rank == len(offers) else (inner, Shard(0, 0, layers))
+        seconds = compute_seconds(footprint, loads, offer)
+        missing = np.maximum(0, footprint.ram_needed(loads, role, offer) - offer.ram)
+        # One stream waits for the sum of the stages, and many streams for the slowest. The square stands for that.
+        costs = missing * _MISSING_BYTE_SECONDS + seconds + seconds * seconds / even_seconds
+        totals = np.where(illegal, np.inf, best[:, None] + costs)
+        starts.append(totals.argmin(axis=0))
+        best = totals.min(axis=0)
+    if not np.isfinite(best[layers]):
+        return None
+    shards, end = list[Shard](), layers
+    for choices in reversed(starts):
+        shards.insert(0, Shard(int(choices[end]), end, layers))
+        end = shards[0].start
+    return assess(footprint, offers, shards)
+
+
+def divide_tensors(footprint: Footprint, offers: Sequence[Offer]) -> Division:
+    layers, ranks = len(footprint.card.layers), range(len(offers))
+
+    def with_shares(shares: Sequence[int]) -> list[Shard]:
+        least = tuple(int(share) for share in np.array(shares) // np.gcd.reduce(shares))
+        return [Shard(0, layers, layers, least, rank) for rank in ranks]
+
+    def spare(shard: Shard, offer: Offer) -> float:
+        return float(offer.ram - footprint.ram_needed(footprint.load(shard), shard, offer))
+
+    shares = [_SHARES_PER_RANK] * len(offers)
+    even = footprint.load(with_shares(shares)[0])
+    rates = np.array([1 / float(compute_seconds(footprint, even, offer)) for offer in offers])
+    if rates.max() > _ALIKE * rates.min():
+        shares = [max(1, round(share)) for share in sum(shares) * rates / rates.sum()]
+    best = assess(footprint, offers, with_shares(shares))
+    if best.missing > sum(max(0.0, room) for room in map(spare, best.shards, offers)):
+        return best
+    for _ in range(sum(shares)):
+        rooms = list(map(spare, with_shares(shares), offers))
+        fullest, emptiest = int(np.argmin(rooms)), int(np.argmax(rooms))
+        if not best.missing or shares[fullest] == 1:
+            break
+        shares[fullest] -= 1
+        shares[emptiest] += 1
+        best = min(best, assess(footprint, offers, with_shares(shares)), key=lambda each: each.missing)
+    return best

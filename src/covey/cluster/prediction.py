@@ -1,0 +1,65 @@
+"""Predicts how long one stream's next token takes."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from itertools import pairwise, permutations
+
+import numpy as np
+
+from covey.cluster.footprint import Bytes, Footprint, Load
+from covey.cluster.instances import NodeId
+from covey.cluster.offers import Offer, Offers
+from covey.hardware.devices import Speed
+from covey.models.card import ModelCard
+from covey.models.shard import Shard
+
+_TOKEN_SECONDS = 0.0006  # scheduling, sampling and streaming
+_LAYER_SECONDS = 0.00003  # the small operations between a layer's matrices
+# Besides the link: stopping the graph, and waiting for whichever rank was slower this time.
+_SUM_SECONDS = 0.0001
+
+
+def seconds_per_byte(card: ModelCard, speed: Speed) -> float:
+    """A weight is both read and multiplied, and the slower of the two sets the pace."""
+    return max(1 / speed.bandwidth, card.parameters / card.stored_bytes / speed.weights_per_second)
+
+
+def compute_seconds(footprint: Footprint, load: Load, offer: Offer) -> Bytes:
+    card = footprint.card
+    read = load.weights - load.experts * (1 - card.expert_use)
+    if not offer.gpus:
+        return read * seconds_per_byte(card, offer.cpu.speed)
+    spilled = np.maximum(0, load.movable - footprint.gpu_room(offer))
+    spilled_experts = np.minimum(spilled, load.experts)
+    from_ram = np.minimum(read, spilled_experts * card.expert_use + spilled - spilled_experts)
+    on_gpu = max(seconds_per_byte(card, gpu.speed) for gpu in offer.gpus)
+    return from_ram * seconds_per_byte(card, offer.cpu.speed) + (read - from_ram) * on_gpu
+
+
+def _crowding(offers: Sequence[Offer]) -> float:
+    """Ranks on one machine that want more cores than it has slow each other down badly, because ggml's threads spin."""
+    threads, cores = defaultdict[str, int](int), defaultdict[str, set[int]](set)
+    for offer in offers:
+        if offer.cpu.machine and not offer.gpus:
+            threads[offer.cpu.machine] += offer.cpu.threads
+            cores[offer.cpu.machine] |= set(offer.cpu.cores)
+    return max([1.0, *(2 * threads[key] / len(cores[key]) for key in threads if 0 < len(cores[key]) < threads[key])])
+
+
+def token_seconds(footprint: Footprint, parts: Sequence[tuple[NodeId, Shard]], offers: Offers) -> float:
+    card, nodes = footprint.card, [node for node, _ in parts]
+    times = [float(compute_seconds(footprint, footprint.load(shard), offers[node])) for node, shard in parts]
+    fixed = _TOKEN_SECONDS + _LAYER_SECONDS * len(card.layers)
+
+    def hop(sender: NodeId, receiver: NodeId, copies: int = 1) -> float:
+        link = offers[sender].link_to(receiver)
+        return link.delay + copies * 4 * card.width / link.bandwidth
+
+    if len(parts) == 1:
+        return fixed + times[0]
+    if not parts[0][1].shares:
+        return fixed + sum(times) + sum(hop(*pair) for pair in pairwise([*nodes, nodes[0]]))
+    others = len(parts) - 1
+    exchange = others * _SUM_SECONDS + max(hop(*pair, others) for pair in permutations(nodes, 2))
+    exchanges = len(card.layers) * (1 + card.tensor_split.divides_attention(len(parts))) + 2
+    return fixed + max(times) * _crowding([offers[node] for node in nodes]) + exchanges * exchange

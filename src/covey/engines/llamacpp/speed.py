@@ -1,0 +1,61 @@
+"""Measures a device by timing ggml's own kernels on it, with one row against weights too large for any cache."""
+
+import ctypes
+import time
+
+from covey.engines.llamacpp.native import function
+from covey.hardware.devices import Speed
+from covey.models.ggml_types import F32, TYPES, GgmlType, Tensor
+from covey.units import MIB
+
+_WIDTH, _WEIGHT_BYTES, _ROUNDS = 2048, 96 * MIB, 5
+_pointer, _count = ctypes.c_void_p, ctypes.c_int64
+
+
+class _ContextParameters(ctypes.Structure):
+    _fields_ = (("size", ctypes.c_size_t), ("buffer", _pointer), ("no_alloc", ctypes.c_bool))
+
+
+_open_backend = function("ggml_backend_dev_init", _pointer, _pointer, ctypes.c_char_p)
+_close_backend = function("ggml_backend_free", None, _pointer)
+_set_threads = function("ggml_backend_cpu_set_n_threads", None, _pointer, ctypes.c_int)
+_open_context = function("ggml_init", _pointer, _ContextParameters)
+_close_context = function("ggml_free", None, _pointer)
+_matrix = function("ggml_new_tensor_2d", _pointer, _pointer, ctypes.c_int, _count, _count)
+_multiply = function("ggml_mul_mat", _pointer, _pointer, _pointer, _pointer)
+_new_graph = function("ggml_new_graph", _pointer, _pointer)
+_add_to_graph = function("ggml_build_forward_expand", None, _pointer, _pointer)
+_allocate = function("ggml_backend_alloc_ctx_tensors", _pointer, _pointer, _pointer)
+_fill = function("ggml_backend_buffer_clear", None, _pointer, ctypes.c_uint8)
+_free = function("ggml_backend_buffer_free", None, _pointer)
+_compute = function("ggml_backend_graph_compute", ctypes.c_int, _pointer, _pointer)
+
+
+def _weights_per_second(backend: int, ggml_type: GgmlType) -> float | None:
+    rows = _WEIGHT_BYTES // Tensor((_WIDTH,), ggml_type).row_bytes
+    context = _open_context(_ContextParameters(MIB, None, True))
+    graph = _new_graph(context)
+    weights, row = _matrix(context, ggml_type.id, _WIDTH, rows), _matrix(context, F32.id, _WIDTH, 1)
+    _add_to_graph(graph, _multiply(context, weights, row))
+    times = []
+    if buffer := _allocate(context, backend):
+        _fill(buffer, 0x30)  # an ordinary number in every format
+        for _ in range(_ROUNDS):
+            started = time.perf_counter()
+            _compute(backend, graph)
+            times.append(time.perf_counter() - started)
+        _free(buffer)
+    _close_context(context)
+    return rows * _WIDTH / min(times) if times else None
+
+
+def measure(device: int, cpu_threads: int | None = None) -> Speed:
+    """16-bit weights show the memory's bandwidth, and 4-bit ones the rate of arithmetic."""
+    backend = _open_backend(device, None)
+    if not backend:
+        return Speed()
+    if cpu_threads:
+        _set_threads(backend, cpu_threads)
+    wide, narrow = (_weights_per_second(backend, TYPES[name]) for name in ("F16", "Q4_K"))
+    _close_backend(backend)
+    return Speed(2 * wide, narrow) if wide and narrow else Speed()

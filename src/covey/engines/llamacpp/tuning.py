@@ -1,0 +1,155 @@
+"""Chooses llama.cpp's CPU settings by timing a few of a shard's own layers, and remembers the choice."""
+
+import hashlib
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from functools import partial
+from pathlib import Path
+
+import llama_cpp
+import msgspec
+import numpy as np
+from msgspec.structs import replace
+
+from covey.engines.llamacpp.stage import LlamaStage
+from covey.engines.stage import Span, Tuning
+from covey.hardware.devices import Offload
+from covey.hardware.host import read_identity
+from covey.models.capacity import Capacity, TuningGoal
+from covey.models.card import ModelCard, describe
+from covey.models.checkpoint import GgufCheckpoint
+from covey.models.files import LocalFiles
+from covey.models.shard import Shard
+from covey.models.shard_writer import ShardWriter
+from covey.models.slicing import WEIGHTS_FILE, plan_shard
+from covey.units import GIB, MIB
+
+FORMAT = 1
+# Enough weights to overflow a processor's caches, as the whole shard does.
+PROBE_BYTES, MAX_PROBE_BYTES = 96 * MIB, 4 * GIB
+_CAPACITY = Capacity(context=512, sequences=9, batch_rows=256)
+_SIZES = (1, 2, 4, 8, 16, 32, 64, 128, 256)
+# How many prompt rows, single rows and rows among eight streams each goal is made of.
+_MIX = {"balanced": (3, 0.75, 0.25), "prompts": (1, 0, 0), "replies": (0, 0.75, 0.25)}
+_CLEAR_GAIN = 0.95  # what a change must reach to count as more than noise
+
+
+class _Remembered(msgspec.Struct):
+    format: int
+    tuning: Tuning
+
+
+def _probe_shard(card: ModelCard) -> Shard | None:
+    """Inner layers, of which two copies take less memory than the shard will."""
+    layers = len(card.layers)
+    start = max(1, layers // 3)
+    for end in range(start + 1, layers):
+        size = sum(layer.weight_bytes for layer in card.layers[start:end])
+        if size >= PROBE_BYTES and card.allows_stage(start, end):
+            return Shard(start, end, layers) if size <= min(MAX_PROBE_BYTES, card.stored_bytes / 2) else None
+    return None
+
+
+class _Probe:
+    def __init__(self, path: Path, shard: Shard, width: int) -> None:
+        self._path, self._shard = path, shard
+        self._rows = np.random.default_rng(0).standard_normal((_CAPACITY.batch_rows, width), np.float32)
+
+    @contextmanager
+    def stages(self, *tunings: Tuning) -> Iterator[list[LlamaStage]]:
+        with ExitStack() as stack:
+            load = partial(LlamaStage, [self._path], self._shard, _CAPACITY)
+            yield [stack.enter_context(closing(load(tuning, Offload()))) for tuning in tunings]
+
+    def seconds(self, stage: LlamaStage, spans: Sequence[Span]) -> float:
+        started = time.perf_counter()
+        stage.run(spans, self._rows[: sum(span.rows for span in spans)])
+        return time.perf_counter() - started
+
+    def prompt(self, stage: LlamaStage, rows: int) -> float:
+        stage.truncate(0, 0)
+        return self.seconds(stage, [Span(0, 0, rows, 0)])
+
+    def chat(self, stage: LlamaStage, rows: int) -> tuple[float, float, float]:
+        """Seconds for each row: of a prompt, of the reply that follows, and of eight streams."""
+        prompt = self.prompt(stage, rows) / rows
+        single = min(self.seconds(stage, [Span(0, rows + step, 1, 1)]) for step in range(6))
+        streams = min(self.seconds(stage, [Span(each, step, 1, 1) for each in range(1, 9)]) for step in range(2))
+        for sequence in range(1, 9):
+            stage.truncate(sequence, 0)
+        return prompt, single, streams / 8
+
+
+def _fastest_of(rounds: int, trials: Sequence[Callable[[], object]]) -> np.ndarray:
+    """Interleaved, so that a busy moment does not fall on one trial alone."""
+    return np.asarray(np.min(np.array([[trial() for trial in trials] for _ in range(rounds)]), axis=0))
+
+
+def _measure(probe: _Probe, tuning: Tuning, goal: TuningGoal, threads_are_free: bool, plain_attention: bool) -> Tuning:
+    def better(other: Tuning, rounds: int, rows: int, gain: float) -> Tuning:
+        with probe.stages(tuning, other) as stages:
+            ours, theirs = _fastest_of(rounds, [partial(probe.chat, stage, rows) for stage in stages]) @ _MIX[goal]
+        return other if theirs < gain * ours else tuning
+
+    tuning = better(replace(tuning, repack=False), 3, 48, 1)
+    if plain_attention:
+        tuning = better(replace(tuning, flash_attention=False), 2, 192, _CLEAR_GAIN)
+    with probe.stages(tuning) as (stage,):
+
+        def with_threads(threads: int) -> tuple[float, float, float]:
+            stage.set_threads(threads)
+            return probe.chat(stage, 48)
+
+        counts = sorted({max(1, tuning.threads * quarters // 4) for quarters in (4, 3, 2)}, reverse=True)
+        if threads_are_free and len(counts) > 1:
+            times = _fastest_of(3, [partial(with_threads, count) for count in counts])
+            times[0] *= _CLEAR_GAIN
+            tuning = replace(tuning, batch_threads=counts[times[:, 0].argmin()], threads=counts[times[:, 1].argmin()])
+            stage.set_threads(tuning.batch_threads)
+        small = _fastest_of(4, [partial(probe.prompt, stage, rows) for rows in _SIZES[:6]])
+        times = np.concatenate([small, _fastest_of(2, [partial(probe.prompt, stage, rows) for rows in _SIZES[6:]])])
+
+    rates = np.array(_SIZES) / times
+    best = max(size for size, rate in zip(_SIZES, rates, strict=True) if rate >= _CLEAR_GAIN * rates.max())
+    chunk = min(size for size, rate in zip(_SIZES, rates, strict=True) if rate >= 0.88 * rates.max())
+    costs = tuple(map(float, np.maximum.accumulate(small / small[0])))
+    return replace(
+        tuning, best_rows=512 if best == _SIZES[-1] else max(32, best), chunk_rows=max(16, chunk), costs=costs
+    )
+
+
+def tune(
+    weights: Sequence[Path],
+    card: ModelCard,
+    untuned: Tuning,
+    goal: TuningGoal,
+    threads_are_free: bool,
+    plain_attention: bool,
+    folder: Path,
+) -> Tuning:
+    """Gives `untuned` for a shard that is too small to be worth it, or from which no layers can be taken."""
+    names = {path.name: path for path in weights}
+    checkpoint = GgufCheckpoint(LocalFiles(names), list(names))
+    if goal == "off" or (shard := _probe_shard(describe(card.model_id, card.source, checkpoint))) is None:
+        return untuned
+    plan = plan_shard(checkpoint, shard)[WEIGHTS_FILE]
+    shapes = sorted(piece.tensor for piece in plan.pieces.values())
+    question = (FORMAT, read_identity(), llama_cpp.__version__, llama_cpp.llama_print_system_info(), shapes)
+    digest = hashlib.sha256(repr((question, untuned, goal, threads_are_free, plain_attention)).encode()).hexdigest()
+    path = folder / f"{digest[:16]}.json"
+    try:
+        return msgspec.json.decode(path.read_bytes(), type=_Remembered).tuning
+    except (OSError, msgspec.DecodeError):
+        pass
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder) as scratch:
+            ShardWriter(checkpoint, {}, lambda done, total: None).write(Path(scratch), {WEIGHTS_FILE: plan})
+            probe = _Probe(Path(scratch) / WEIGHTS_FILE, shard, checkpoint.hyper.width)
+            tuning = _measure(probe, untuned, goal, threads_are_free, plain_attention)
+        path.write_bytes(msgspec.json.encode(_Remembered(FORMAT, tuning)))
+    except OSError:  # a full or read-only disk must not keep a model from loading
+        return untuned
+    return tuning

@@ -1,0 +1,200 @@
+"""Cuts every layer's matrices among ranks. Each rank computes a part of a sum, and the ranks add their parts up."""
+
+import math
+from collections import Counter
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from covey.models import families
+from covey.models.checkpoint import EMBEDDING, OUTPUT, Checkpoint, split_layer_name
+from covey.models.gguf_format import STRING, UINT32, Metadata, Value
+from covey.models.pieces import COLUMNS, ROWS, Cut, Piece
+from covey.models.shard import Shard
+
+# A rank's file says which graph nodes hold partial sums: by their names, or by the weights that they multiply.
+SUMMED_NODES, SUMMED_WEIGHTS, SUMS_PER_BATCH = "covey.summed_nodes", "covey.summed_weights", "covey.sums_per_batch"
+_SMALLEST_UNIT = 16
+_LENGTH_KEYS = ("feed_forward_length", "expert_feed_forward_length", "expert_shared_feed_forward_length")
+_FEED_FORWARD = {f"ffn_{part}{kind}" for part in ("gate", "up", "gate_up", "down") for kind in ("", "_exps", "_shexp")}
+_ATTENTION = {"attn_q": "q", "attn_k": "k", "attn_v": "v", "attn_qkv": "qkv", "attn_output": "o", "attn_sinks": "s"}
+
+
+class Divisible(Struct, frozen=True, array_like=True):
+    """Weights that come apart in equal units."""
+
+    units: int
+    size: int  # in all layers
+
+
+class TensorSplit(Struct, frozen=True):
+    feed_forward: tuple[Divisible, ...] = ()
+    attention: Divisible = Divisible(0, 0)  # repeated on every rank where there are more ranks than units
+    refusal: str | None = "it was not examined"
+
+    @property
+    def max_ranks(self) -> int:
+        return 1 if self.refusal else min(each.units for each in self.feed_forward)
+
+    def divides_attention(self, ranks: int) -> bool:
+        return self.attention.units >= ranks
+
+
+class _Part(NamedTuple):
+    name: str
+    layer: int
+    role: str  # such as ffn_down_exps
+    kind: str  # weight, bias or scale
+
+
+class Splitter:
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._hyper, self._tensors = checkpoint.hyper, checkpoint.tensors
+        self._family = families.family_of(self._hyper)
+        named = ((name, split_layer_name(name)) for name in self._tensors)
+        self._parts = [
+            _Part(name, place[0], *place[1].partition(".")[::2])
+            for name, place in named
+            if place and place[0] < self._hyper.layers
+        ]
+        self._downs = {
+            (part.layer, part.role.removeprefix("ffn_down")): self._tensors[part.name]
+            for part in self._parts
+            if part.role.startswith("ffn_down") and part.kind == "weight"
+        }
+        self._units: dict[int, int] = {}  # for each feed-forward length, the values in one unit
+        for (layer, kind), tensor in self._downs.items():
+            length, _ = self._length(layer, kind)
+            self._units[length] = math.lcm(self._units.get(length, _SMALLEST_UNIT), tensor.type.block_values)
+
+    def _length(self, layer: int, kind: str) -> tuple[int, int]:
+        """The length that is cut, and how many times it repeats: some shared experts are several routed ones long."""
+        repeats = max(1, self._hyper.integer("expert_shared_count", 1)) if kind == "_shexp" else 1
+        return self._downs[layer, kind].shape[0] // repeats, repeats
+
+    @staticmethod
+    def _kind(role: str) -> str:
+        return next((kind for kind in ("_exps", "_shexp") if role.endswith(kind)), "")
+
+    def _attention_units(self) -> int:
+        """Whole groups of heads that also end on the output matrix's quantisation blocks."""
+        outputs = [self._tensors[part.name] for part in self._parts if part.name.endswith("attn_output.weight")]
+        groups = self._hyper.get("attention.head_count_kv", self._hyper.get("attention.head_count"))
+        if not self._family.splits_attention or not outputs or not isinstance(groups, int) or groups < 1:
+            return 0
+        block = math.lcm(*(tensor.type.block_values for tensor in outputs))
+        return groups * math.gcd(block, outputs[0].shape[0] // groups) // block
+
+    def _refusal(self) -> str | None:
+        kinds = {kind for _, kind in self._downs}
+        if not kinds or kinds - {"", "_exps", "_shexp"}:
+            return "its feed-forward layers are of an unknown kind"
+        if "_exps" in kinds and len(kinds) > 1 and not self._family.sums_at_ffn_out:
+            return "its mix of dense and expert weights is not tested"
+        for part in self._parts:
+            if part.role in _FEED_FORWARD and (part.layer, self._kind(part.role)) not in self._downs:
+                return f"{part.name} has no matching down projection"
+        if any(length % unit or length < 2 * unit for length, unit in self._units.items()):
+            return "its feed-forward layers are too narrow for their quantisation blocks"
+        return None
+
+    def describe(self, unsplittable: str | None) -> TensorSplit:
+        if refusal := unsplittable or self._refusal():
+            return TensorSplit(refusal=refusal)
+        sizes, attention = Counter[int](), 0
+        for part in self._parts:
+            if part.role in _FEED_FORWARD:
+                sizes[self._length(part.layer, self._kind(part.role))[0]] += self._tensors[part.name].size
+            elif part.role in _ATTENTION:
+                attention += self._tensors[part.name].size
+        feed_forward = tuple(Divisible(length // self._units[length], size) for length, size in sizes.items())
+        return TensorSplit(feed_forward, Divisible(self._attention_units(), attention), None)
+
+    def _own(self, length: int, shard: Shard) -> tuple[int, int]:
+        start, end = shard.own_units(length // self._units[length])
+        return start * self._units[length], end * self._units[length]
+
+    def _feed_forward_piece(self, part: _Part, shard: Shard) -> Piece:
+        tensor, kind = self._tensors[part.name], self._kind(part.role)
+        length, repeats = self._length(part.layer, kind)
+        start, end = (repeats * bound for bound in self._own(length, shard))
+        is_down = part.role.startswith("ffn_down")
+        if is_down and part.kind == "bias":
+            is_inside_the_sum = kind == "_exps" or self._family.sums_at_ffn_out
+            return Piece(tensor, None if is_inside_the_sum and not shard.is_lead else part.name)
+        halves = (0, length * repeats) if "gate_up" in part.role else (0,)
+        ranges = tuple((half + start, half + end) for half in halves)
+        return Piece(tensor, part.name, cut=Cut(COLUMNS if is_down or part.kind == "bias" else ROWS, ranges))
+
+    def _attention_piece(self, part: _Part, shard: Shard) -> Piece:
+        tensor, units = self._tensors[part.name], self._attention_units()
+        if part.role == "attn_output" and part.kind == "bias":
+            return Piece(tensor, part.name)  # added after the sum
+        axis = COLUMNS if len(tensor.shape) == 1 or part.role == "attn_output" else ROWS
+        lengths = [tensor.shape[axis]]
+        if part.role == "attn_qkv":
+            queries = self._hyper.integer("attention.head_count") * self._hyper.head_size
+            lengths = [queries, *[(lengths[0] - queries) // 2] * 2]
+        start, end = shard.own_units(units)
+        firsts = [sum(lengths[:index]) for index in range(len(lengths))]
+        ranges = (
+            (at + size * start // units, at + size * end // units) for at, size in zip(firsts, lengths, strict=True)
+        )
+        return Piece(tensor, part.name, cut=Cut(axis, tuple(ranges)))
+
+    def pieces(self, shard: Shard) -> dict[str, Piece]:
+        """Those that differ from the whole model's."""
+        pieces = {}
+        divides_attention = self._attention_units() >= len(shard.shares)
+        for part in self._parts:
+            if part.kind in ("weight", "bias") and part.role in _FEED_FORWARD:
+                pieces[part.name] = self._feed_forward_piece(part, shard)
+            elif part.kind in ("weight", "bias") and part.role in _ATTENTION and divides_attention:
+                pieces[part.name] = self._attention_piece(part, shard)
+        output = OUTPUT if OUTPUT in self._tensors else EMBEDDING
+        ranges = (vocabulary_range(self._tensors[output].rows, shard),)
+        pieces[OUTPUT] = Piece(self._tensors[output], output, cut=Cut(ROWS, ranges))
+        if "output.bias" in self._tensors:
+            pieces["output.bias"] = Piece(self._tensors["output.bias"], "output.bias", cut=Cut(COLUMNS, ranges))
+        return pieces
+
+    def metadata(self, shard: Shard) -> Metadata:
+        hyper = self._hyper
+
+        def own(length: int) -> int:
+            start, end = self._own(length, shard) if length in self._units else (0, length)
+            return end - start
+
+        settings: dict[str, int | list[int]] = {}
+        for key in _LENGTH_KEYS:
+            if value := hyper.get(key):
+                settings[key] = [own(each) for each in hyper.per_layer(key)] if isinstance(value, list) else own(value)
+        experts = [tensor.shape[0] for (_, kind), tensor in self._downs.items() if kind == "_exps"]
+        if experts:
+            settings.setdefault("expert_feed_forward_length", own(experts[0]))
+
+        nodes, weights = ("ffn_out-", []) if self._family.sums_at_ffn_out else ("ffn_moe_out-", ["ffn_down.weight"])
+        divides_attention = (units := self._attention_units()) >= len(shard.shares)
+        if divides_attention:
+            start, end = shard.own_units(units)
+            heads = hyper.integer("attention.head_count")
+            settings["attention.head_count"] = heads * (end - start) // units
+            settings["attention.head_count_kv"] = (
+                hyper.integer("attention.head_count_kv", heads) * (end - start) // units
+            )
+            settings["attention.key_length"] = hyper.head_size
+            settings["attention.value_length"] = hyper.integer("attention.value_length", hyper.head_size)
+            weights.append("attn_output.weight")
+        return {
+            **{hyper.key(key): Value(UINT32, value) for key, value in settings.items()},
+            SUMMED_NODES: Value(STRING, nodes),
+            SUMMED_WEIGHTS: Value(STRING, " ".join(weights)),
+            SUMS_PER_BATCH: Value(UINT32, hyper.layers * (1 + divides_attention)),
+        }
+
+
+def vocabulary_range(vocabulary: int, shard: Shard) -> tuple[int, int]:
+    """The tokens whose logits a rank computes. The lead takes those that do not fill a unit."""
+    unit = _SMALLEST_UNIT if vocabulary >= _SMALLEST_UNIT * len(shard.shares) else 1
+    start, end = shard.own_units(vocabulary // unit)
+    return start * unit, vocabulary if shard.is_lead else end * unit

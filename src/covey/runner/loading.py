@@ -1,0 +1,73 @@
+"""Turns a `Start` into loaded stages and a tokenizer."""
+
+import os
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from covey.chat.tokenizer import Tokenizer
+from covey.cluster import reports
+from covey.engines.llamacpp.stage import LlamaStage
+from covey.engines.llamacpp.tokenizer import GgufTokenizer
+from covey.engines.llamacpp.tuning import tune
+from covey.engines.stage import AllReduce, Stage, Tuning
+from covey.errors import bad_model
+from covey.hardware.devices import Offload
+from covey.models.checkpoint import GGUF_VOCABULARY
+from covey.models.shard import Shard
+from covey.runner.channel import Channel
+from covey.runner.draft import Draft
+from covey.runner.protocol import Start
+
+# Rows are nearly free on a GPU.
+_GPU_TUNING = Tuning(chunk_rows=256, costs=(1, 1.1, 1.3, 1.7, 2.2, 3))
+
+
+def _paths(encoded: tuple[bytes, ...]) -> list[Path]:
+    return [Path(os.fsdecode(path)) for path in encoded]
+
+
+def untuned(start: Start) -> Tuning:
+    on_gpu = start.assignment.allocation.offload.gpu_layers
+    return replace(_GPU_TUNING if on_gpu else Tuning(), threads=start.threads, batch_threads=start.threads)
+
+
+def choose_tuning(start: Start) -> Tuning:
+    allocation, folder = start.assignment.allocation, Path(os.fsdecode(start.tuning_folder))
+    if allocation.offload.gpu_layers:
+        return untuned(start)
+    freedoms = (start.threads_are_free, allocation.plain_attention)
+    return tune(_paths(start.weights), start.instance.card, untuned(start), start.tuning_goal, *freedoms, folder)
+
+
+def load_stage(start: Start, tuning: Tuning, channel: Channel, all_reduce: AllReduce | None = None) -> Stage:
+    shard, offload = start.assignment.shard, start.assignment.allocation.offload
+    layers = shard.end - shard.start
+
+    def progress(fraction: float) -> None:
+        channel.report(reports.RunnerLoading(int(fraction * layers), layers))
+
+    stage = LlamaStage(_paths(start.weights), shard, start.instance.capacity, tuning, offload, progress, all_reduce)
+    channel.report(reports.RunnerLoaded())
+    channel.report(reports.RunnerWarmingUp())
+    stage.warm_up()
+    return stage
+
+
+def load_tokenizer(start: Start) -> Tokenizer:
+    weights = _paths(start.weights)
+    if start.instance.card.source.selection.import_type:
+        from covey.chat.hf_tokenizer import HfTokenizer  # only this kind of lead pays for the library
+
+        return HfTokenizer(weights[0].parent)
+    return GgufTokenizer(weights if start.in_place else [weights[0].with_name(GGUF_VOCABULARY)])
+
+
+def load_draft(start: Start) -> Draft | None:
+    if (card := start.instance.wish.draft) is None:
+        return None
+    shard, capacity = Shard(0, len(card.layers), len(card.layers)), start.instance.capacity.for_draft()
+    stage = LlamaStage(_paths(start.draft_weights), shard, capacity, untuned(start), Offload())
+    if not stage.rewinds:
+        raise bad_model(f"{card.model_id} cannot be a draft model: it has recurrent or sliding-window layers.")
+    return Draft(stage, min(card.vocabulary, start.instance.card.vocabulary))

@@ -1,0 +1,94 @@
+"""The ranks of a tensor split. All of them run every step at once, and meet at each partial sum."""
+
+import math
+from typing import NoReturn, Protocol
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from covey.engines.stage import Rows, Stage
+from covey.models.shard import Shard
+from covey.models.tensor_split import vocabulary_range
+from covey.runner.channel import Channel
+from covey.runner.pipeline import Frame, decode_frame
+from covey.runner.steps import Step, Stepper
+
+
+class Group(Protocol):
+    """Messages from each rank arrive in order."""
+
+    rank: int
+    size: int
+
+    def broadcast(self, data: bytes) -> None: ...
+
+    def send_to_lead(self, data: bytes) -> None: ...
+
+    def receive(self, rank: int) -> bytearray: ...
+
+
+def all_reduce(group: Group, values: NDArray[np.float32]) -> None:
+    """Adds in rank order, so that every rank holds the same bits."""
+    own = values.tobytes()
+    group.broadcast(own)
+    parts = (
+        np.frombuffer(own if rank == group.rank else group.receive(rank), np.float32) for rank in range(group.size)
+    )
+    np.add(next(parts), next(parts), out=values)
+    for part in parts:
+        values += part
+
+
+def pack_logits(logits: NDArray[np.float32], margin: float) -> bytes:
+    """Only those that could be sampled, as places and then values. All of them, plainly, if that is smaller."""
+    if math.isfinite(margin):
+        # Written so that NaN is kept, and reaches the sampler's check.
+        places = np.flatnonzero(~(logits < logits.max(axis=1, keepdims=True) - np.float32(margin)))
+        if 2 * len(places) < logits.size:
+            return places.astype(np.int32).tobytes() + logits.ravel()[places].tobytes()
+    return logits.tobytes()
+
+
+def unpack_logits(data: bytes | bytearray, logits: NDArray[np.float32]) -> None:
+    if len(data) == 4 * logits.size:
+        logits[:] = np.frombuffer(data, np.float32).reshape(logits.shape)
+        return
+    places, values = np.frombuffer(data, np.int32).reshape(2, -1)
+    logits[:] = -np.inf
+    logits[np.divmod(places, logits.shape[1])] = values.view(np.float32)
+
+
+class TensorLead:
+    """Runs a step on all ranks, and joins their logits."""
+
+    def __init__(self, stage: Stage, group: Group, shard: Shard, vocabulary: int, outputs: int) -> None:
+        self._stage, self._stepper, self._group = stage, Stepper(stage), group
+        self._logits = np.empty((outputs, vocabulary), np.float32)
+        shards = [msgspec.structs.replace(shard, rank=rank) for rank in range(group.size)]
+        self._columns = [slice(*vocabulary_range(vocabulary, each)) for each in shards]
+
+    def run(self, step: Step, tokens: Rows) -> NDArray[np.float32]:
+        rows = self._stage.embed(tokens) if step.spans else tokens
+        self._group.broadcast(msgspec.msgpack.encode(Frame(step, rows.tobytes())))
+        own = self._stepper.run(step, rows)
+        logits = self._logits[: len(own)]
+        if len(own):
+            logits[:, self._columns[-1]] = own
+            for rank, columns in enumerate(self._columns[:-1]):
+                unpack_logits(self._group.receive(rank), logits[:, columns])
+        return logits
+
+
+def run_next_step(stepper: Stepper, group: Group, channel: Channel | None = None) -> None:
+    frame = decode_frame(group.receive(group.size - 1))
+    if channel:
+        channel.report_busy(bool(frame.step.spans))
+    logits = stepper.run(frame.step, frame.array())
+    if len(logits):
+        group.send_to_lead(pack_logits(logits, frame.step.margin))
+
+
+def assist(stepper: Stepper, group: Group, channel: Channel) -> NoReturn:
+    while True:
+        run_next_step(stepper, group, channel)
