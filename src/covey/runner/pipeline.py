@@ -15,7 +15,6 @@ from covey.engines.stage import Rows
 from covey.runner.channel import Channel
 from covey.runner.steps import Step, Stepper
 
-
 _SPIN_SECONDS = 0.003
 _Item = TypeVar("_Item")
 

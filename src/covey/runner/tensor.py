@@ -1,6 +1,7 @@
 """The ranks of a tensor split. All of them run every step at once, and meet at each partial sum."""
 
 import math
+from collections.abc import Iterator
 from typing import NoReturn, Protocol
 
 import msgspec
@@ -13,6 +14,10 @@ from covey.models.tensor_split import vocabulary_range
 from covey.runner.channel import Channel
 from covey.runner.pipeline import Frame, decode_frame
 from covey.runner.steps import Step, Stepper
+
+# Sums of a prompt's size are limited by bandwidth, and travel at half the width. Gemma's would overflow float16.
+BFLOAT16_FROM_VALUES = 1 << 16
+_BLOCK_VALUES = 1 << 16
 
 
 class Group(Protocol):
@@ -28,16 +33,34 @@ class Group(Protocol):
     def receive(self, rank: int) -> bytearray: ...
 
 
-def all_reduce(group: Group, values: NDArray[np.float32]) -> None:
-    """Adds in rank order, so that every rank holds the same bits."""
+def _sum_into(total: NDArray[np.float32], parts: Iterator[NDArray[np.float32]]) -> None:
+    """The parts come in rank order, so that every rank holds the same bits."""
+    np.add(next(parts), next(parts), out=total)
+    for part in parts:
+        total += part
+
+
+def _add_up(group: Group, values: NDArray[np.float32]) -> None:
     own = values.tobytes()
     group.broadcast(own)
-    parts = (
-        np.frombuffer(own if rank == group.rank else group.receive(rank), np.float32) for rank in range(group.size)
-    )
-    np.add(next(parts), next(parts), out=values)
-    for part in parts:
-        values += part
+    parts = (own if rank == group.rank else group.receive(rank) for rank in range(group.size))
+    _sum_into(values, (np.frombuffer(part, np.float32) for part in parts))
+
+
+def _add_up_as_bfloat16(group: Group, values: NDArray[np.float32]) -> None:
+    """In blocks that stay in the processor's cache. All are sent before any is awaited."""
+    blocks = [values[start : start + _BLOCK_VALUES] for start in range(0, len(values), _BLOCK_VALUES)]
+    sent = [((block.view(np.uint32) + np.uint32(0x8000)) >> 16).astype(np.uint16).tobytes() for block in blocks]
+    for own in sent:
+        group.broadcast(own)
+    for block, own in zip(blocks, sent, strict=True):
+        halves = (own if rank == group.rank else group.receive(rank) for rank in range(group.size))
+        parts = (np.left_shift(np.frombuffer(each, np.uint16), 16, dtype=np.uint32).view(np.float32) for each in halves)
+        _sum_into(block, parts)
+
+
+def all_reduce(group: Group, values: NDArray[np.float32]) -> None:
+    (_add_up_as_bfloat16 if len(values) >= BFLOAT16_FROM_VALUES else _add_up)(group, values)
 
 
 def pack_logits(logits: NDArray[np.float32], margin: float) -> bytes:

@@ -1,0 +1,57 @@
+"""Runs the sections, keeps their figures in results.json, and rewrites docs/performance.md from that."""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import platformdirs
+
+from benchmarks.peers import build_peers
+from benchmarks.report import write_report
+from benchmarks.sections import SECTIONS
+from benchmarks.servers import Arena, Host, two_cores
+from benchmarks.slow_link import namespace
+from benchmarks.weights import real_model
+from covey.hardware.host import read_identity
+
+RESULTS = Path(__file__).with_name("results.json")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("--only", default=",".join(SECTIONS), help=f"some of {','.join(SECTIONS)}; or report")
+    parser.add_argument("--folder", type=Path, default=platformdirs.user_cache_path("covey") / "bench")
+    parser.add_argument("--in-namespace", action="store_true", help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    names, folder = [name for name in arguments.only.split(",") if name != "report"], arguments.folder
+    if unknown := set(names) - set(SECTIONS):
+        parser.error(f"there is no section {unknown.pop()}")
+    if sys.platform != "linux" or len(two_cores()) < 2:
+        sys.exit("The benchmarks pin processes to cores, which needs Linux and two cores.")
+
+    folder.mkdir(parents=True, exist_ok=True)
+    for name in names:
+        arena = Arena(folder, build_peers(folder), real_model(folder), [Host(core) for core in two_cores()])
+        if name == "delay" and os.geteuid():
+            print("Keeping the last figures for link delay: making network namespaces needs root.")
+        elif name == "delay" and not arguments.in_namespace:
+            with namespace() as near:
+                again = [sys.executable, "-m", "benchmarks", "--only", name, "--folder", folder, "--in-namespace"]
+                subprocess.run(["ip", "netns", "exec", near, *again], check=True)
+        else:
+            print(name, flush=True)
+            results = json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
+            figures = SECTIONS[name](arena, results)
+            results[name] = json.loads(json.dumps(figures), parse_float=lambda text: float(f"{float(text):.4g}"))
+            results["processor"] = read_identity().chip
+            lines = (f"{json.dumps(key)}: {json.dumps(value)}" for key, value in results.items())
+            RESULTS.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+    if not arguments.in_namespace:
+        write_report(json.loads(RESULTS.read_text()), RESULTS.parents[1] / "docs")
+
+
+if __name__ == "__main__":
+    main()

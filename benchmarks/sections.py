@@ -1,0 +1,203 @@
+"""The experiments. Each gives, for every case and contestant, one figure from each interleaved round."""
+
+import itertools
+import time
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from benchmarks import workloads
+from benchmarks.servers import (
+    CEILING,
+    LLAMA,
+    ONE_NODE,
+    PIPELINE,
+    RPC_LAYERS,
+    RPC_TENSORS,
+    TENSOR,
+    Arena,
+    Host,
+    Server,
+)
+from benchmarks.slow_link import FAR, NEAR, slow_link
+from benchmarks.weights import tiny_model
+from benchmarks.workloads import ask, decode_rate, eight_stream_rate, filler, prompt_rate
+from covey.cli.client import NodeClient
+from covey.engines.llamacpp.stage import LlamaStage
+from covey.engines.stage import Span, Tuning
+from covey.hardware.devices import Offload
+from covey.models.capacity import Capacity
+from covey.models.shard import Shard
+
+ROUNDS = 5
+Figures = dict[str, dict[str, list[float]]]
+Results = Mapping[str, Any]  # of the earlier sections
+PROMPT, DECODE, STREAMS = "512-token prompt", "one stream", "eight streams"
+_LOCAL = ("", "--no-repack", "-fa off")
+_CANDIDATES = {
+    LLAMA: _LOCAL,
+    RPC_LAYERS: ("-ub 16", "-ub 64", "-ub 128", "-ub 64 -fa off"),
+    RPC_TENSORS: ("-fa on", "-fa on -ub 128"),
+}
+_GOALS = {PROMPT: "--tune-for prompts", DECODE: "--tune-for replies", STREAMS: "--tune-for replies"}
+
+
+def _rounds(trials: Mapping[str, Callable[[], float]], count: int = ROUNDS) -> dict[str, list[float]]:
+    figures: dict[str, list[float]] = {name: [] for name in trials}
+    names = list(trials)
+    for number in range(count):
+        for name in names[number % len(names) :] + names[: number % len(names)]:
+            figures[name].append(trials[name]())
+        print("  " + ", ".join(f"{name}: {values[-1]:.4g}" for name, values in figures.items()), flush=True)
+    return figures
+
+
+@contextmanager
+def _running(arena: Arena, settings: Mapping[str, str]) -> Iterator[dict[str, Server]]:
+    with ExitStack() as stack:
+        servers = {name: stack.enter_context(arena.start(name, flags)) for name, flags in settings.items()}
+        for server in servers.values():
+            ask(server, ["Hello"], 2)
+        yield servers
+
+
+def _race(
+    servers: Mapping[str, Server], workload: Callable[[Server], float], count: int = ROUNDS
+) -> dict[str, list[float]]:
+    return _rounds({name: partial(workload, server) for name, server in servers.items()}, count)
+
+
+def settings(arena: Arena, earlier: Results) -> Figures:
+    """Short trials of the peers' settings."""
+    figures: Figures = {}
+    for name, candidates in _CANDIDATES.items():
+        with ExitStack() as stack:
+            servers = {flags: stack.enter_context(arena.start(name, flags)) for flags in candidates}
+            figures[f"{name}: {DECODE}"] = _race(servers, partial(decode_rate, tokens=12), 3)
+            figures[f"{name}: {PROMPT}"] = _race(servers, partial(prompt_rate, tokens=128 if name == LLAMA else 512), 1)
+    return figures
+
+
+def best_settings(earlier: Results, name: str, case: str) -> str:
+    if name in (ONE_NODE, PIPELINE, TENSOR):
+        return _GOALS[case]
+    trials = earlier["settings"][f"{LLAMA if name == CEILING else name}: {PROMPT if case == PROMPT else DECODE}"]
+    return str(max(trials, key=lambda flags: max(trials[flags])))
+
+
+def loopback(arena: Arena, earlier: Results) -> Figures:
+    names = (LLAMA, ONE_NODE, RPC_LAYERS, PIPELINE, RPC_TENSORS, TENSOR, CEILING)
+    with _running(arena, {name: best_settings(earlier, name, PROMPT) for name in names}) as servers:
+        figures = {PROMPT: _race(servers, prompt_rate)}
+    with _running(arena, {name: best_settings(earlier, name, DECODE) for name in names}) as servers:
+        figures[DECODE] = _race(servers, partial(decode_rate, tokens=20), 2 * ROUNDS - 1)
+        figures[STREAMS] = _race(servers, partial(eight_stream_rate, tokens=8))
+        figures["peak resident MB of the largest runner"] = {
+            name: [_peak_memory(servers[name]) / 1e6] for name in (ONE_NODE, PIPELINE, TENSOR)
+        }
+    return figures
+
+
+def _peak_memory(server: Server) -> float:
+    (tagged,) = NodeClient(f"http://127.0.0.1:{server.port}").state()["instances"].values()
+    return float(max(size["inBytes"] for size in tagged["MlxRingInstance"]["peakMemoryByNode"].values()))
+
+
+def delay(arena: Arena, earlier: Results) -> Figures:
+    """Run inside a network namespace of its own."""
+    figures: Figures = {}
+    with slow_link() as (far, set_delay):
+        apart = replace(arena, hosts=[Host(arena.hosts[0].core, NEAR), Host(arena.hosts[1].core, FAR, far)])
+        names = (RPC_LAYERS, PIPELINE, RPC_TENSORS, TENSOR)
+        with _running(apart, {name: best_settings(earlier, name, DECODE) for name in names}) as servers:
+            for milliseconds in (1, 10):
+                set_delay(milliseconds / 1000)
+                figures[f"{DECODE}, {milliseconds} ms"] = _race(servers, partial(decode_rate, tokens=6))
+                figures[f"{STREAMS}, {milliseconds} ms"] = _race(servers, partial(eight_stream_rate, tokens=6))
+    return figures
+
+
+def reuse(arena: Arena, earlier: Results) -> Figures:
+    """Speculation and the prefix cache, on two nodes with the default settings."""
+    figures: Figures = {}
+    with _running(arena, {TENSOR: ""}) as servers:
+        server = servers[TENSOR]
+
+        def rate(text: str, tokens: int, speculate: bool) -> float:
+            return ask(server, [text], tokens, is_natural=True, speculate=speculate).decode_rate
+
+        for case, text, tokens in (
+            ("editing", workloads.TEXT_TO_EDIT, 100),
+            ("free writing", workloads.FREE_WRITING, 80),
+        ):
+            ask(server, [text], 1, is_natural=True)
+            figures[case] = _rounds({name: partial(rate, text, tokens, name == "with") for name in ("with", "without")})
+
+        turns: list[str] = []
+        seeds = itertools.count()
+
+        def turn(is_first: bool) -> float:
+            turns[:] = [filler(2000, next(seeds))] if is_first else [*turns, "Go on."]
+            timing = ask(server, turns, 4, is_natural=True)
+            turns.append(timing.text)
+            return timing.first_token_seconds
+
+        pairs = [(turn(is_first=True), turn(is_first=False)) for _ in range(ROUNDS)]
+        figures["seconds to the first token"] = {
+            "first turn": [p[0] for p in pairs],
+            "second turn": [p[1] for p in pairs],
+        }
+    return figures
+
+
+def overhead(arena: Arena, earlier: Results) -> Figures:
+    tokens, path = 500, tiny_model(arena.folder)
+
+    def milliseconds(server: Server) -> float:
+        sampling = {"temperature": 0.7, "top_k": 40, "top_p": 0.95, "min_p": 0.05}
+        return 1000 / ask(server, ["Hello"], tokens, is_natural=False, **sampling).decode_rate
+
+    def bare(stage: LlamaStage) -> float:
+        stage.truncate(0, 0)
+        started, row = time.perf_counter(), np.ones(1, np.int32)
+        for position in range(tokens):
+            stage.run([Span(0, position, 1, 1)], row)
+        return 1000 * (time.perf_counter() - started) / tokens
+
+    with (
+        closing(LlamaStage([path], Shard(0, 6, 6), Capacity(arena.context), Tuning(), Offload())) as stage,
+        _running(replace(arena, model=path), dict.fromkeys((LLAMA, ONE_NODE, PIPELINE, TENSOR), "")) as servers,
+    ):
+        trials = {name: partial(milliseconds, server) for name, server in servers.items()}
+        return {"milliseconds for each token": _rounds({"llama_decode alone": partial(bare, stage), **trials}, 11)}
+
+
+def growth(arena: Arena, earlier: Results) -> Figures:
+    def prompt(server: Server, tokens: int) -> float:
+        return ask(server, [filler(tokens)], 1).first_token_seconds
+
+    def queue(server: Server, count: int) -> float:
+        started = time.perf_counter()
+        with ThreadPoolExecutor(count) as pool:
+            list(pool.map(lambda seed: ask(server, [filler(50, seed)], 8), range(count)))
+        return time.perf_counter() - started
+
+    figures: Figures = {}
+    tiny = replace(arena, model=tiny_model(arena.folder), context=8192)
+    with _running(tiny, {ONE_NODE: "", LLAMA: ""}) as servers:
+        for workload, sizes, unit in ((prompt, (500, 5000), "prompt tokens"), (queue, (20, 200), "queued requests")):
+            for size in sizes:
+                figures[f"{size} {unit}"] = _rounds(
+                    {name: partial(workload, each, size) for name, each in servers.items()}
+                )
+                time.sleep(0.3)  # for the runner's report
+                figures[f"{size} {unit}"]["covey's peak resident MB"] = [_peak_memory(servers[ONE_NODE]) / 1e6]
+    return figures
+
+
+SECTIONS = {section.__name__: section for section in (settings, loopback, delay, reuse, overhead, growth)}
