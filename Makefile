@@ -4,7 +4,7 @@ PROMPT ?= Why is the sky blue? Answer in two sentences.
 BIN := .venv/bin
 export PROMPT
 
-.PHONY: install run test lint bench
+.PHONY: install run test lint bench soak
 
 # BACKEND=cpu|cuda|rocm|vulkan|metal overrides the detected back end.
 install: $(BIN)/python
@@ -25,6 +25,9 @@ test: .venv/installed
 # ONLY=name,... repeats some of the sections. The others keep their last results.
 bench: .venv/installed
 	$(BIN)/python -m benchmarks $(if $(ONLY),--only $(ONLY))
+
+soak: .venv/installed
+	$(BIN)/python -m tests.soak
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -49,8 +49,8 @@ def main() -> None:
             results["processor"] = read_identity().chip
             lines = (f"{json.dumps(key)}: {json.dumps(value)}" for key, value in results.items())
             RESULTS.write_text("{\n" + ",\n".join(lines) + "\n}\n")
-    if not arguments.in_namespace:
-        write_report(json.loads(RESULTS.read_text()), RESULTS.parents[1] / "docs")
+    if not arguments.in_namespace and set(SECTIONS) <= set(results := json.loads(RESULTS.read_text())):
+        write_report(results, RESULTS.parents[1] / "docs")
 
 
 if __name__ == "__main__":

@@ -91,7 +91,7 @@ def _plot(figures: Figures) -> str:
                 f'<path d="M{low:.0f} {y - 4}H{high:.0f}" stroke="#222"/>',
                 f'<text x="{high + 6:.0f}" y="{y}">{median(values):.1f}</text>',
             ]
-    head = f'<svg xmlns="http://www.w3.org/2000/svg" width="620" height="{y + 20}" font-family="sans-serif" font-size="13">'
+    head = f'<svg xmlns="http://www.w3.org/2000/svg" width="620" height="{y + 20}" style="font: 13px sans-serif">'
     return "\n".join([head, '<rect width="100%" height="100%" fill="#fff"/>', *shapes, "</svg>", ""])
 
 

@@ -41,7 +41,7 @@ PROMPT, DECODE, STREAMS = "512-token prompt", "one stream", "eight streams"
 _LOCAL = ("", "--no-repack", "-fa off")
 _CANDIDATES = {
     LLAMA: _LOCAL,
-    RPC_LAYERS: ("-ub 16", "-ub 64", "-ub 128", "-ub 64 -fa off"),
+    RPC_LAYERS: ("-ub 64", "-ub 128", "-ub 64 -fa off"),
     RPC_TENSORS: ("-fa on", "-fa on -ub 128"),
 }
 _GOALS = {PROMPT: "--tune-for prompts", DECODE: "--tune-for replies", STREAMS: "--tune-for replies"}
@@ -78,8 +78,13 @@ def settings(arena: Arena, earlier: Results) -> Figures:
     for name, candidates in _CANDIDATES.items():
         with ExitStack() as stack:
             servers = {flags: stack.enter_context(arena.start(name, flags)) for flags in candidates}
-            figures[f"{name}: {DECODE}"] = _race(servers, partial(decode_rate, tokens=12), 3)
+            if name != RPC_LAYERS:
+                figures[f"{name}: {DECODE}"] = _race(servers, partial(decode_rate, tokens=12), 3)
             figures[f"{name}: {PROMPT}"] = _race(servers, partial(prompt_rate, tokens=128 if name == LLAMA else 512), 1)
+    # Small sub-batches let RPC's layers overlap streams, and change nothing for one stream.
+    with ExitStack() as stack:
+        servers = {flags: stack.enter_context(arena.start(RPC_LAYERS, flags)) for flags in ("-ub 2", "-ub 4", "-ub 16")}
+        figures[f"{RPC_LAYERS}: {DECODE}"] = _race(servers, partial(eight_stream_rate, tokens=6), 1)
     return figures
 
 
@@ -96,7 +101,7 @@ def loopback(arena: Arena, earlier: Results) -> Figures:
         figures = {PROMPT: _race(servers, prompt_rate)}
     with _running(arena, {name: best_settings(earlier, name, DECODE) for name in names}) as servers:
         figures[DECODE] = _race(servers, partial(decode_rate, tokens=20), 2 * ROUNDS - 1)
-        figures[STREAMS] = _race(servers, partial(eight_stream_rate, tokens=8))
+        figures[STREAMS] = _race(servers, partial(eight_stream_rate, tokens=6))
         figures["peak resident MB of the largest runner"] = {
             name: [_peak_memory(servers[name]) / 1e6] for name in (ONE_NODE, PIPELINE, TENSOR)
         }
@@ -118,7 +123,7 @@ def delay(arena: Arena, earlier: Results) -> Figures:
             for milliseconds in (1, 10):
                 set_delay(milliseconds / 1000)
                 figures[f"{DECODE}, {milliseconds} ms"] = _race(servers, partial(decode_rate, tokens=6))
-                figures[f"{STREAMS}, {milliseconds} ms"] = _race(servers, partial(eight_stream_rate, tokens=6))
+                figures[f"{STREAMS}, {milliseconds} ms"] = _race(servers, partial(eight_stream_rate, tokens=4))
     return figures
 
 
@@ -159,7 +164,7 @@ def overhead(arena: Arena, earlier: Results) -> Figures:
     tokens, path = 500, tiny_model(arena.folder)
 
     def milliseconds(server: Server) -> float:
-        sampling = {"temperature": 0.7, "top_k": 40, "top_p": 0.95, "min_p": 0.05}
+        sampling: dict[str, Any] = {"temperature": 0.7, "top_k": 40, "top_p": 0.95, "min_p": 0.05}
         return 1000 / ask(server, ["Hello"], tokens, is_natural=False, **sampling).decode_rate
 
     def bare(stage: LlamaStage) -> float:

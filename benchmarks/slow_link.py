@@ -51,8 +51,8 @@ def slow_link() -> Iterator[tuple[str, Callable[[float], None]]]:
     """The far namespace, and a way to set the delay in each direction, in seconds."""
     with namespace() as far:
         ends = [os.open("/dev/net/tun", os.O_RDWR) for _ in range(2)]
-        for end, name in zip(ends, (b"near", b"far"), strict=True):
-            fcntl.ioctl(end, _TUNSETIFF, struct.pack("16sH", name, _TUN_WITHOUT_HEADER))
+        for end, device in zip(ends, (b"near", b"far"), strict=True):
+            fcntl.ioctl(end, _TUNSETIFF, struct.pack("16sH", device, _TUN_WITHOUT_HEADER))
         _ip("link", "set", "far", "netns", far)
         for where, name, address in (((), "near", NEAR), (("-n", far), "far", FAR)):
             _ip(*where, "address", "add", f"{address}/24", "dev", name)

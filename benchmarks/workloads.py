@@ -3,15 +3,19 @@
 import http.client
 import json
 import random
+import re
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from functools import partial
 from typing import Any, NamedTuple
 
 from benchmarks.servers import Server
 
 # Each is one token of SmolLM2's.
 _WORDS = "the of and to in is that it for on with as was by at from or an be this".split()  # noqa: SIM905
+_TEXT = re.compile(rb'"content": ?"[^"]')
 _TEMPLATE_TOKENS = 14
 TEXT_TO_EDIT = (
     "Copy this function exactly, but rename the variable `total` to `amount`. Reply with the code only.\n\n"
@@ -49,7 +53,14 @@ def filler(tokens: int, seed: int = 0) -> str:
     return " ".join(random.Random(seed).choices(_WORDS, k=tokens - _TEMPLATE_TOKENS))
 
 
-def ask(server: Server, turns: list[str], tokens: int, is_natural: bool = False, **fields: Any) -> Timing:
+def ask(
+    server: Server,
+    turns: list[str],
+    tokens: int,
+    is_natural: bool = False,
+    has_enough: Callable[[], bool] = lambda: False,
+    **fields: Any,
+) -> Timing:
     """Unless it `is_natural`, the reply has exactly `tokens`, and uses neither a prefix cache nor speculation."""
     messages = [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(turns)]
     body = {
@@ -72,6 +83,8 @@ def ask(server: Server, turns: list[str], tokens: int, is_natural: bool = False,
             raise RuntimeError(response.read().decode())
         while block := response.read1():  # parsed later, to leave the cores to the server
             lines.append((time.perf_counter(), block))
+            if _TEXT.search(block) and has_enough():
+                break
     arrivals, pieces, usage, pending = [], [], dict[str, Any](), b""
     for moment, block in lines:
         *events, pending = (pending + block).split(b"\n\n")
@@ -94,8 +107,18 @@ def decode_rate(server: Server, tokens: int = 48) -> float:
 
 def eight_stream_rate(server: Server, tokens: int = 16) -> float:
     """All streams together, while all are decoding."""
+    counts = [0] * 8
+
+    def has_enough(index: int) -> bool:
+        counts[index] = counts[index] + 1 if all(counts) else 1
+        return min(counts) > tokens
+
+    def stream(index: int) -> Timing:
+        return ask(server, [f"Tell story {index}."], 300, has_enough=partial(has_enough, index))
+
     with ThreadPoolExecutor(8) as pool:
-        timings = list(pool.map(lambda index: ask(server, [f"Tell story {index}."], tokens), range(8)))
+        timings = list(pool.map(stream, range(8)))
+    ask(server, ["Hello"], 1)  # returns once the server has dropped them
     opens, closes = max(each.arrivals[0] for each in timings), min(each.arrivals[-1] for each in timings)
     windows = [[moment for moment in each.arrivals if opens <= moment <= closes] for each in timings]
     return sum((len(window) - 1) / (window[-1] - window[0]) for window in windows)

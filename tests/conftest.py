@@ -12,6 +12,10 @@ from tests.support.tiny_models import widen_feed_forward, write_gguf
 LONG_CONTEXT = {"context_length": 65536}
 
 
+def pytest_addoption(parser):
+    parser.addoption("--long", action="store_true", help="run the simulation with many more seeds")
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _no_settings_from_outside():
     with pytest.MonkeyPatch.context() as patch:
@@ -47,11 +51,17 @@ def cluster(tmp_path):
 
 
 @pytest.fixture(scope="session")
-def _pair(tmp_path_factory):
-    with closing(Cluster(tmp_path_factory.mktemp("pair"))) as cluster:
-        write_gguf(cluster.models / "tiny.gguf", "llama")
-        slow = widen_feed_forward(16384)
-        write_gguf(cluster.models / "slow.gguf", "llama", edit=slow["edit"], settings=slow["settings"] | LONG_CONTEXT)
+def models(tmp_path_factory):
+    """A folder with local/tiny and local/slow."""
+    folder, slow = tmp_path_factory.mktemp("models"), widen_feed_forward(16384)
+    write_gguf(folder / "tiny.gguf", "llama")
+    write_gguf(folder / "slow.gguf", "llama", edit=slow["edit"], settings=slow["settings"] | LONG_CONTEXT)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def _pair(tmp_path_factory, models):
+    with closing(Cluster(tmp_path_factory.mktemp("pair"), models)) as cluster:
         cluster.start()
         cluster.start()
         yield cluster
@@ -59,7 +69,7 @@ def _pair(tmp_path_factory):
 
 @pytest.fixture
 def pair(_pair):
-    """Two nodes that many tests share. They have local/tiny and local/slow, and start each test with no instance."""
+    """Two nodes that many tests share. The first has `models`. Each test starts with no instance."""
     yield _pair
     _pair.clear()
 

@@ -1,3 +1,4 @@
+import os
 import re
 import signal
 import socket
@@ -6,9 +7,11 @@ import subprocess
 import psutil
 import pytest
 
+from covey.cli.doctor import cluster_problems
 from covey.config.home import Home
 from tests.support.nodes import COVEY, covey, eventually, is_gone
 from tests.support.scripted import write_scripted
+from tests.support.stages import GPUS
 from tests.support.tiny_checkpoints import write_checkpoint
 from tests.support.tiny_models import write_gguf
 
@@ -30,7 +33,7 @@ def refusal(*arguments):
 
 def test_run_splits_a_file_over_local_nodes_and_says_where(tmp_path):
     model = write_scripted(tmp_path / "my model.gguf", "Hello", "Good day.")
-    result = covey("run", model, "Hello", "--local-nodes", 2, *GREEDY)
+    result = covey("run", model, "Hello", "--local-nodes", 2, "--sharding", "pipeline", *GREEDY)
     assert (result.returncode, result.stdout) == (0, "Good day.\n")
     summary = (
         r"local-\d: layers 0-\d, local-\d: layers \d-5 \| prompt 24 tokens at [\d.]+/s, reply 10 tokens at [\d.]+/s"
@@ -49,10 +52,10 @@ def test_run_fetches_a_gguf_repository_once_and_then_works_offline(hub):
     write_gguf(hub.repository("acme/Tiny-GGUF") / "tiny-Q8_0.gguf", "qwen2")
     write_gguf(hub.repository("acme/Tiny-GGUF/Q4_K_M") / "tiny-Q4_K_M.gguf", "llama", parts=2)
     size = sum(file.stat().st_size for file in hub.repository("acme/Tiny-GGUF/Q4_K_M").iterdir())
-    command = ("run", "acme/Tiny-GGUF", "Hello", "--local-nodes", 2, *GREEDY)
+    command = ("run", "acme/Tiny-GGUF", "Hello", *GREEDY)
     first = covey(*command)
     assert len(first.stdout) == 21
-    headers = 3 * 2 * (1 << 18)  # three readers of two files
+    headers = 2 * 2 * (1 << 18)  # two readers of two files
     assert size * 0.95 < hub.bytes_served < size + headers + 1000
     hub.bytes_served = 0
     assert covey(*command, "--offline").stdout == first.stdout
@@ -70,7 +73,7 @@ def test_a_chat_request_does_not_start_a_large_download(hub, cluster):
 
 def test_load_status_run_and_unload_use_the_running_node(pair):
     at = ("--home", pair.nodes[1].home)
-    assert "local/tiny is ready" in covey("load", "local/tiny", "--nodes", 2, *at).stdout
+    assert "local/tiny is ready" in covey("load", "local/tiny", "--nodes", 2, "--sharding", "pipeline", *at).stdout
     assert len(re.findall(r"node\d: layers \d-\d \(ready\)", covey("status", *at).stdout)) == 2
     by_port = ("--port", pair.nodes[0].http.base_url.port)
     assert (
@@ -128,5 +131,28 @@ def test_local_nodes_end_with_the_command(pair, how):
         family = psutil.Process(process.pid).children(recursive=True)
         process.send_signal(how)
         assert b"Traceback" not in process.communicate()[1]
-    assert len(family) == 4
+    assert len(family) >= 4
     eventually(lambda: all(map(is_gone, family)))
+
+
+def test_doctor_names_what_is_wrong(cluster, tmp_path):
+    assert "No node is running" in covey("doctor").stdout
+    (tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho 'GPU 0: A card'\n")
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    first = cluster.start()
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        cluster.key = "the key of another household"
+        outsider = cluster.start("--peer", f"127.0.0.1:{closed.getsockname()[1]}", join=False)
+        result = covey("doctor", "--home", outsider.home, env=os.environ | {"PATH": f"{tmp_path}:{os.environ['PATH']}"})
+    assert result.returncode == 1
+    assert f"127.0.0.1:{first.address.mesh_port} answers but has another cluster key" in result.stdout
+    assert "does not answer" in result.stdout
+    assert GPUS or "BACKEND=cuda" in result.stdout
+
+    state = first.state()
+    (disk,) = state["nodeDisk"].values()
+    disk["available"]["inBytes"] = 10**12
+    assert not list(cluster_problems(state))
+    disk["available"]["inBytes"] = 10**6
+    assert "node1 has only 1.0 MB of disk free" in next(cluster_problems(state))

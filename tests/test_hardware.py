@@ -8,6 +8,7 @@ from covey.cluster.offers import Offer
 from covey.cluster.placement import plan
 from covey.errors import CoveyError
 from covey.hardware.host import default_threads, read_memory
+from covey.hardware.vitals import VitalsReader
 from covey.units import GIB, MIB
 from covey.worker.resources import ram_budget
 from scripts.install import detect_backend
@@ -82,3 +83,14 @@ def test_a_node_pinned_to_one_core_uses_one_thread(cluster):
 def test_the_back_end_needs_both_a_gpu_and_its_compiler(system, programs, backend, advice):
     found, notes = detect_backend(system, lambda command: programs.get(command[0]))
     assert (found, len(notes)) == (backend, advice)
+
+
+def test_energy_is_counted_across_a_wrap_where_the_machine_reports_it(tmp_path):
+    assert VitalsReader(tmp_path / "absent" / "store", tmp_path).read().joules is None
+    zone = tmp_path / "sys/class/powercap/intel-rapl:0"
+    zone.mkdir(parents=True)
+    for name, text in {"name": "package-0", "energy_uj": "9000000", "max_energy_range_uj": "10000000"}.items():
+        (zone / name).write_text(text)
+    reader = VitalsReader(tmp_path, tmp_path)
+    (zone / "energy_uj").write_text("2000000")
+    assert reader.read().joules == 3

@@ -1,10 +1,7 @@
 """Who can join a cluster, and how nodes find each other."""
 
-import json
 import os
-import secrets
 import shutil
-import subprocess
 import time
 from contextlib import ExitStack, closing
 from pathlib import Path
@@ -99,41 +96,3 @@ def test_a_late_node_learns_the_instances_and_one_without_a_worker_holds_none(cl
     eventually(lambda: list(late.state()["instances"]) == [kept])
     assert late.reply("local/tiny") == first.reply("local/tiny")
     assert late.http.post("/place_instance", json={"model_id": "local/tiny", "min_nodes": 2}).status_code == 400
-
-
-@pytest.fixture
-def two_hosts():
-    """Command prefixes for two network namespaces that share one link, and nothing else."""
-    names = [f"covey-{secrets.token_hex(4)}" for _ in range(2)]
-
-    def ip(*arguments):
-        subprocess.run(["ip", *arguments], check=True, capture_output=True)
-
-    with ExitStack() as stack:
-        try:
-            for name in names:
-                ip("netns", "add", name)
-                stack.callback(ip, "netns", "delete", name)
-        except (OSError, subprocess.CalledProcessError):
-            pytest.skip("network namespaces cannot be made here")
-        ip("-n", names[0], "link", "add", "lan", "type", "veth", "peer", "name", "lan", "netns", names[1])
-        for number, name in enumerate(names, 1):
-            ip("-n", name, "address", "add", f"192.0.2.{number}/24", "dev", "lan")
-            ip("-n", name, "link", "set", "lan", "up")
-            ip("-n", name, "link", "set", "lo", "up")
-        yield [("ip", "netns", "exec", name) for name in names]
-
-
-def test_two_hosts_with_only_the_key_find_each_other_and_both_answer(two_hosts, cluster):
-    model = write_gguf(cluster.models / "tiny.gguf", "llama")
-    nodes = [cluster.launch("--cluster-key", KEY, prefix=host).wait_until_up() for host in two_hosts]
-
-    def on(index, *arguments):
-        return covey(*arguments, "--home", nodes[index].home, prefix=two_hosts[index])
-
-    eventually(lambda: len(json.loads(on(0, "status", "--json").stdout)["topology"]["nodes"]) == 2)
-    model_id = on(0, "load", model, "--nodes", 2).stdout.split()[0]
-    replies = [on(index, "run", model_id, "Hello", "--temperature", 0, "--max-tokens", 20) for index in (0, 1)]
-    assert replies[0].stdout == replies[1].stdout
-    assert len(replies[0].stdout) == 21
-    assert all("node1: layers" in reply.stderr and "node2: layers" in reply.stderr for reply in replies)

@@ -8,18 +8,11 @@ import numpy as np
 import pytest
 
 from covey.models import families
-from tests.support.stages import GPUS, Model, all_logits, row_errors, run_batches
+from tests.support.stages import GPUS, MIXED, Model, all_logits, logits_of, row_errors, run_batches
 from tests.support.tiny_models import FAMILIES, seeded, write_gguf
 
-# Longer than the sliding windows; with chunks, unequal spans and plain decoding.
 EVEN = [{0: 20, 1: 20}, {0: 1, 1: 1}, {0: 3}]
-MIXED = [{0: 23, 1: 5, 2: 11}, {1: 17, 0: 1, 2: 1}, {2: 9, 3: 2, 0: 1}, {0: 1, 1: 1, 2: 1, 3: 1}]
 HYBRID = ("qwen35", "qwen3next")
-
-
-def logits_of(opened, batches):
-    with opened as stage:
-        return run_batches(stage, batches)
 
 
 def worst_error(model, cuts, batches=EVEN):

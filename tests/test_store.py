@@ -3,16 +3,20 @@
 import json
 import random
 import tracemalloc
+from pathlib import Path
 
+import msgspec
 import pytest
 
 from covey.errors import CoveyError
 from covey.models import shard_writer
+from covey.models.card import ModelCard
 from covey.models.files import LocalFiles
 from covey.models.ids import parse_model_id
 from covey.models.shard import Shard
 from covey.models.slicing import WEIGHTS_FILE
 from covey.models.source import select_files
+from covey.models.store import Store
 from tests.support.stages import Model
 from tests.support.tiny_models import widen_feed_forward, write_gguf
 
@@ -122,3 +126,15 @@ def test_the_tag_picks_the_files(tag, names, expected):
             select_files(model, files)
     else:
         assert list(select_files(model, files).parts) == expected
+
+
+def test_a_shard_of_format_1_is_still_found(tmp_path):
+    text = (Path(__file__).parent / "stored" / "index-1.json").read_text()
+    card = msgspec.convert(json.loads(text)["card"], ModelCard)
+    folder = tmp_path / "local-tiny-1fb710c9ffea36c6" / "tensor-0-of-1-1"
+    folder.mkdir(parents=True)
+    (folder / "index.json").write_text(text)
+    for name, size in json.loads(text)["files"].items():
+        (folder / name).write_bytes(bytes(size))
+    assert Store(tmp_path).cards() == [card]
+    assert Store(tmp_path).ensure(card, Shard(0, 6, 6, (1, 1), 0), open_checkpoint=None, progress=None) == folder

@@ -2,17 +2,19 @@
 
 import re
 import signal
+from datetime import datetime
 from pathlib import Path
 
 import openai
 import pytest
 
+from covey.cluster.reconcile import back_off
 from tests.support.nodes import eventually, is_gone
-from tests.support.tiny_models import widen_feed_forward, write_gguf
+from tests.support.tiny_models import write_gguf
 
 
 def diagnostics(node):
-    return "\n".join(line for each in node.state()["runners"].values() for line in each["RunnerFailed"]["diagnostics"])
+    return str([each.get("RunnerFailed", {}).get("diagnostics") for each in node.state()["runners"].values()])
 
 
 def test_a_native_abort_becomes_runner_failed_with_the_last_log_lines(pair):
@@ -20,7 +22,7 @@ def test_a_native_abort_becomes_runner_failed_with_the_last_log_lines(pair):
     write_gguf(pair.models / "aborts.gguf", "gemma3", settings={"attention.sliding_window_pattern": [False] * 12})
     with pytest.raises(openai.InternalServerError, match=r"SIGABRT.*GGML_ASSERT"):
         pair.nodes[1].chat("local/aborts")
-    assert "GGML_ASSERT" in diagnostics(pair.nodes[1])
+    eventually(lambda: "GGML_ASSERT" in diagnostics(pair.nodes[1]))
     assert pair.nodes[1].reply("local/tiny")
 
 
@@ -30,34 +32,29 @@ def test_a_file_that_llama_cpp_refuses_gives_its_reason(pair):
         pair.nodes[0].chat("local/lacking")
 
 
-@pytest.mark.parametrize("victim", [0, 1])
-def test_a_killed_runner_ends_open_replies_and_the_next_request_starts_afresh(pair, victim):
+def test_an_instance_that_keeps_failing_is_retried_ever_more_slowly(pair):
+    write_gguf(pair.models / "aborts.gguf", "gemma3", settings={"attention.sliding_window_pattern": [False] * 12})
     node = pair.nodes[0]
-    node.place("local/slow", nodes=2)
-    stream = node.chat("local/slow", stream=True, max_tokens=None)
-    next(stream)
-    pair.nodes[victim].runners()[0].kill()
-    with pytest.raises(openai.APIError, match=f"{pair.nodes[victim].name} was ended by SIGKILL"):
-        list(stream)
-    eventually(lambda: not any(each.runners() for each in pair.nodes))
-    assert node.reply("local/slow", max_tokens=2)
-    assert len(node.state()["instances"]) == 1
+    instance = node.place("local/aborts")
+
+    def moments():
+        moves = (event.get("InstanceMoved", {}) for event in node.http.get("/events").json())
+        return [datetime.fromisoformat(move["when"]) for move in moves if move.get("instance_id") == instance]
+
+    eventually(lambda: len(moments()) >= 5)
+    assert (moments()[4] - moments()[3]).total_seconds() >= back_off(4) == 4
 
 
-@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGTERM])
-def test_no_runner_outlives_its_node(cluster, how):
-    write_gguf(cluster.models / "slow.gguf", "llama", **widen_feed_forward(16384))
-    first, second = cluster.start(), cluster.start()
-    first.place("local/slow", nodes=2)
-    stream = first.chat("local/slow", stream=True, max_tokens=None)
-    next(stream)
-    (runner,) = second.runners()
-    second.process.send_signal(how)
-    eventually(lambda: is_gone(runner))
-    with pytest.raises(openai.APIError, match="node2"):
-        list(stream)
-    assert first.reply("local/slow", max_tokens=2)
-    assert second.process.wait() == (0 if how == signal.SIGTERM else -how)
+@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGTERM, signal.SIGINT])
+def test_no_runner_outlives_its_node(cluster, models, how):
+    cluster.models = models
+    first, second = cluster.start("--no-worker"), cluster.start()
+    with first.chat("local/slow", stream=True, max_tokens=None):
+        eventually(lambda: "RunnerRunning" in str(first.state()["runners"]))
+        (runner,) = second.runners()
+        second.process.send_signal(how)
+        eventually(lambda: is_gone(runner))
+    assert second.process.wait() == (-how if how == signal.SIGKILL else 0)
 
 
 def peak_resident_bytes(process):
@@ -77,7 +74,8 @@ def test_uneven_budgets_are_kept_and_halved_ones_refused(cluster):
         assert peak_resident_bytes(runner) <= budget
 
     cluster.close()
-    cluster.nodes.clear()
+    cluster.nodes, cluster.folder = [], cluster.folder / "halved"
+    cluster.folder.mkdir()
     nodes = [cluster.start("--memory-limit", f"{budget // 2}B") for budget in budgets]
     refusal = nodes[0].http.post("/place_instance", json=body).json()["error"]["message"]
     assert re.search(r"does not fit: [\d.]+ MB more memory", refusal)

@@ -1,10 +1,13 @@
 """Wires a node's parts together. Nothing else does."""
 
 import asyncio
+import contextlib
 import logging
+import platform
 import secrets
 from collections.abc import Callable
 from contextlib import ExitStack, closing
+from urllib.parse import urlsplit
 
 from covey.api.app import create_app
 from covey.api.guard import Access
@@ -14,15 +17,21 @@ from covey.cluster.instances import NodeId, Wish
 from covey.cluster.reports import NodeReport
 from covey.config.home import Address, Home
 from covey.config.settings import Settings, is_loopback
+from covey.control.coordinator import Coordinator
+from covey.control.event_log import EventLog
 from covey.control.finder import ModelFinder
 from covey.control.placer import Placer
+from covey.control.record_file import RecordFile
+from covey.control.rejoining import keep_company
 from covey.control.replies import Replies
 from covey.control.routes import Routes
+from covey.control.surveyor import Surveyor
 from covey.control.view import ClusterView
 from covey.errors import CoveyError, Failure, Fault
 from covey.hardware.devices import Cpu
 from covey.hardware.host import default_threads, read_identity, read_memory
-from covey.mesh.config import MeshConfig
+from covey.hardware.vitals import VitalsReader, own_addresses
+from covey.mesh.config import MeshConfig, host_port
 from covey.mesh.keys import Authority
 from covey.mesh.session import Mesh
 from covey.models.library import Library
@@ -30,8 +39,10 @@ from covey.models.store import Store
 from covey.worker.fetching import Fetcher
 from covey.worker.resources import find_devices, ram_budget
 from covey.worker.supervisor import Workshop
+from covey.worker.wakefulness import stay_awake
 from covey.worker.worker import Worker
 
+_LONELY_SECONDS, _HAND_OVER_SECONDS = 5, 60
 _log = logging.getLogger(__name__)
 
 
@@ -46,6 +57,14 @@ def _check(settings: Settings, has_key: bool) -> None:
             raise CoveyError(f"--models-dir {folder} is not a folder.")
 
 
+def _own_names(settings: Settings) -> frozenset[str]:
+    short = platform.node().partition(".")[0]
+    allowed = (urlsplit(origin).hostname or "" for origin in settings.allow_origin)
+    return frozenset(
+        name.lower() for name in ("localhost", settings.host, platform.node(), short, f"{short}.local", *allowed)
+    )
+
+
 def _mesh_config(settings: Settings, authority: Authority | None) -> MeshConfig:
     return MeshConfig(
         credentials=authority.issue() if authority else None,
@@ -57,7 +76,7 @@ def _mesh_config(settings: Settings, authority: Authority | None) -> MeshConfig:
     )
 
 
-async def _first_report(settings: Settings, node_id: NodeId, mesh: Mesh) -> NodeReport:
+async def _first_report(settings: Settings, node_id: NodeId, mesh: Mesh, has_key: bool) -> NodeReport:
     cpu, gpus = (Cpu(), ()) if settings.no_worker else await find_devices(settings.threads or default_threads())
     memory = read_memory()
     return NodeReport(
@@ -66,57 +85,87 @@ async def _first_report(settings: Settings, node_id: NodeId, mesh: Mesh) -> Node
         mesh_id=mesh.id,
         mesh_host=None if mesh.host in ("0.0.0.0", "::") else mesh.host,
         mesh_port=mesh.port,
+        addresses=own_addresses(),
+        peers=tuple(settings.peer),
+        has_key=has_key,
+        discovers=has_key and not settings.no_discovery,
         name=settings.name,
         identity=read_identity(),
         memory=memory,
         is_worker=not settings.no_worker,
         cpu=cpu,
         ram_budget=ram_budget(memory, 0, settings.memory_limit),
+        ram_ceiling=memory.total if settings.memory_limit is None else min(memory.total, settings.memory_limit),
         gpus=gpus,
     )
 
 
-async def run_node(settings: Settings, stop: asyncio.Event, on_ready: Callable[[Address], object]) -> None:
+async def _advise_when_alone(view: ClusterView) -> None:
+    await asyncio.sleep(_LONELY_SECONDS)
+    if view.own.has_key and view.own.addresses and len(view.state.nodes) == 1:
+        peer = host_port(view.own.mesh_host or view.own.addresses[0], view.own.mesh_port)
+        _log.info("No other node was found. If the network drops multicast, start another with --peer %s", peer)
+
+
+async def _hand_over(leave: asyncio.Event, view: ClusterView, coordinator: Coordinator, replies: Replies) -> None:
+    await leave.wait()
+    view.report(is_leaving=True)
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(_HAND_OVER_SECONDS):
+            await view.changed(within=0.2)  # others may be leaving too
+            while replies.in_progress or coordinator.can_hand_over():
+                await view.changed(within=0.2)
+
+
+async def run_node(
+    settings: Settings, leave: asyncio.Event, stop: asyncio.Event, on_ready: Callable[[Address], object]
+) -> None:
+    """Until `stop` is set, or until `leave` is and the node's work has gone elsewhere."""
     home = Home(settings.home)
     key = settings.cluster_key or home.cluster_key()
     _check(settings, key is not None)
     authority = Authority(key) if key else None
     with ExitStack() as resources:
         resources.enter_context(home.occupy())
+        records = resources.enter_context(closing(RecordFile(home.records)))
         listener, url = listen(settings.host, settings.port)
         resources.enter_context(listener)
         mesh = resources.enter_context(closing(Mesh(_mesh_config(settings, authority))))
-        node_id = NodeId(home.node_id())
-        own = await _first_report(settings, node_id, mesh)
+        node_id, vitals = NodeId(home.node_id()), VitalsReader(settings.store_folder)
+        own = await _first_report(settings, node_id, mesh, has_key=key is not None)
 
         # No await from here to the task group: others must not see this node before all its services answer.
-        store = Store(settings.store_folder)
-        finder = ModelFinder(
-            mesh, node_id, Library([*settings.models_dir, home.linked_models]), store, settings.offline
-        )
-        view, routes = ClusterView(mesh, own), Routes(mesh, node_id)
+        store, library = Store(settings.store_folder), Library([*settings.models_dir, home.linked_models])
+        finder = ModelFinder(mesh, node_id, library, store, settings.offline)
+        view, routes = ClusterView(mesh, own, records), Routes(mesh, node_id)
+        coordinator, history = Coordinator(mesh, view, settings.idle_unload), EventLog(view)
         wish = Wish(context_limit=settings.context, sequences=settings.max_concurrent, kv_type=settings.kv_type)
         placer = Placer(mesh, view, finder, wish, settings.download_limit)
-        replies = Replies(view, placer, routes)
-        workshop = Workshop(
-            view, routes, Fetcher(finder, store), settings, mesh.host, authority.issue if authority else None
-        )
-        worker = Worker(workshop, settings.memory_limit)
-        access = Access(settings.api_key, tuple(settings.allow_origin), loopback_only=is_loopback(settings.host))
-        server = HttpServer(create_app(Services(view, placer, replies, settings.default_model), access))
+        replies = Replies(view, placer, routes, settings.repair_wait)
+        issue = authority.issue if authority else None
+        worker = Worker(Workshop(view, routes, Fetcher(finder, store), settings, mesh.host, issue))
+        access = Access(settings.api_key, tuple(settings.allow_origin), own_names=_own_names(settings))
+        server = HttpServer(create_app(Services(view, placer, replies, history, settings.default_model), access))
+        duties = [
+            view.keep_reporting(lambda: {**worker.observe(), "vitals": vitals.read(), "addresses": own_addresses()}),
+            *(part.run() for part in (worker, coordinator, history, Surveyor(mesh, view))),
+            stay_awake(view),
+            _advise_when_alone(view),
+            *([keep_company(mesh, view, home)] if key else []),
+        ]
 
         async with asyncio.TaskGroup() as tasks:
-            background = [tasks.create_task(view.keep_reporting(worker.observe)), tasks.create_task(worker.run())]
-            serving = tasks.create_task(server.serve([listener]))
+            endings = [tasks.create_task(stop.wait()), tasks.create_task(_hand_over(leave, view, coordinator, replies))]
+            background, serving = list(map(tasks.create_task, duties)), tasks.create_task(server.serve([listener]))
             home.publish(address := Address(url, settings.api_key, mesh.port))
             _log.info("Node %s serves %s with %d thread(s).", own.name, url, own.cpu.threads)
             if authority is None:
                 _log.info("It has no cluster key, so it stays on this machine. `covey key` makes one.")
             on_ready(address)
 
-            await stop.wait()
+            await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
             replies.fail_all(Failure(Fault.UNAVAILABLE, f"Node {own.name} is shutting down."))
             server.should_exit = True
             await serving
-            for task in background:
+            for task in (*endings, *background):
                 task.cancel()

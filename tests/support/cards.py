@@ -5,7 +5,7 @@ from covey.models.source import HubOrigin, Selection, Source
 from covey.units import MIB
 
 
-def paper_card(layers=32, layer_bytes=100 * MIB, expert_bytes=0, **fields):
+def paper_card(layers=32, layer_bytes=100 * MIB, expert_bytes=0, described_layers=None, **fields):
     defaults = {
         "model_id": "acme/Paper",
         "source": Source(HubOrigin("acme/Paper", "main"), Selection(("paper.gguf",))),
@@ -13,7 +13,7 @@ def paper_card(layers=32, layer_bytes=100 * MIB, expert_bytes=0, **fields):
         "context_length": 32768,
         "width": 2048,
         "vocabulary": 32000,
-        "layers": (Layer(layer_bytes, expert_bytes, kv_values=1024),) * layers,
+        "layers": described_layers or (Layer(layer_bytes, expert_bytes, kv_values=1024),) * layers,
         "embedding_bytes": 30 * MIB,
         "placeholder_bytes": 5 * MIB,
         "output_bytes": 30 * MIB,

@@ -1,16 +1,22 @@
 """Real `covey serve` processes, on loopback with discovery off unless a test has made a network for them."""
 
 import contextlib
+import signal
 import subprocess
 import sys
 import time
 
 import httpx2
+import numpy as np
 import openai
 import psutil
 
 from covey.cli.instances import read_instances
 from covey.config.home import Home
+from covey.engines.stage import Span
+from covey.models.capacity import MAX_SEQUENCES, Capacity
+from tests.support.stages import Model
+from tests.support.tiny_models import prompt_tokens
 
 COVEY = [sys.executable, "-m", "covey"]
 KEY = "a key for the tests, and no other"
@@ -37,20 +43,39 @@ def is_gone(process):
         return True
 
 
+def assert_greedy(path, prompt, text, length):
+    """Each of a tiny model's tokens is the best after those before it, up to a near tie."""
+    assert len(text) == length
+    tokens, reply = prompt_tokens(prompt), list(text.encode())
+    rows = np.array(tokens + reply[:-1], np.int32)
+    with Model(path, None).original(Capacity(len(rows), MAX_SEQUENCES)) as stage:
+        pieces = [(start, rows[start : start + 64]) for start in range(0, len(rows), 64)]
+        logits = np.concatenate([stage.run([Span(0, at, len(part), len(part))], part).copy() for at, part in pieces])
+    logits = logits[-length:]
+    assert (logits.max(axis=1) - logits[np.arange(length), reply]).max() < 0.05
+
+
 class Node:
     def __init__(self, home, flags, prefix=(), env=None):
         self.home, self.name, self._log = home, home.name, home.with_suffix(".log")
-        command = [*prefix, *COVEY, "serve", "--home", home, "--name", self.name, *map(str, flags)]
-        with self._log.open("w") as log:
-            self.process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=env)
+        self._command, self._env = [*prefix, *COVEY, "serve", "--home", home, "--name", self.name, *flags], env
+        self._starts = 0
+        self.launch()
+
+    def launch(self, *flags):
+        self.is_up, self._starts = False, self._starts + 1
+        with self._log.open("a") as log:
+            command = [*map(str, [*self._command, *flags])]
+            self.process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=self._env)
 
     def wait_until_up(self):
-        eventually(lambda: self.process.poll() is not None or " serves " in self.log)
+        eventually(lambda: self.process.poll() is not None or self.log.count(" serves ") == self._starts)
         assert self.process.poll() is None, self.log
         self.address = address = Home(self.home).address()
         headers = {"x-api-key": address.api_key} if address.api_key else {}
         self.http = httpx2.Client(base_url=address.url, headers=headers, timeout=120, trust_env=False)
         self.openai = openai.OpenAI(base_url=f"{address.url}/v1", api_key=address.api_key or "none", max_retries=0)
+        self.is_up = True
         return self
 
     @property
@@ -67,7 +92,11 @@ class Node:
         return {part.status for part in self.instance(instance_id).parts}
 
     def runners(self):
-        return psutil.Process(self.process.pid).children()
+        found = []
+        for child in psutil.Process(self.process.pid).children():
+            with contextlib.suppress(psutil.Error):
+                found += [child] if "covey.runner" in child.cmdline() else []
+        return found
 
     def place(self, model, nodes=1, **fields):
         body = {"model_id": model, "min_nodes": nodes, "max_nodes": nodes, **fields}
@@ -86,7 +115,7 @@ class Node:
         return self.chat(*arguments, **fields).choices[0].message.content
 
     def stop(self):
-        self.process.terminate()
+        self.process.send_signal(signal.SIGINT)
         try:
             self.process.wait(20)
         finally:
@@ -94,28 +123,33 @@ class Node:
 
 
 class Cluster:
-    def __init__(self, folder, models=None, key=KEY):
-        self.folder, self.key, self.nodes = folder, key, []
+    def __init__(self, folder, models=None, key=KEY, everyone_has_models=False):
+        self.folder, self.key, self.nodes, self._everyone_has_models = folder, key, [], everyone_has_models
         self.models = models or folder / "models"
         self.models.mkdir(parents=True, exist_ok=True)
 
     def launch(self, *flags, **options):
         name = f"node{len(self.nodes) + 1}"
         self.nodes.append(Node(self.folder / name, flags, **options))
+        self.nodes[-1].models = self.models
         return self.nodes[-1]
 
     def start(self, *flags, join=True, threads=1, **options):
-        """Only the first node has the models."""
         own = ["--port", 0, "--mesh-port", 0, "--mesh-host", "127.0.0.1", "--no-discovery"]
         own += ["--cluster-key", self.key] if self.key else []
         own += ["--threads", threads] if threads else []
-        own += (
-            ["--peer", f"127.0.0.1:{self.nodes[0].address.mesh_port}"] if self.nodes else ["--models-dir", self.models]
-        )
+        own += ["--peer", f"127.0.0.1:{self.nodes[0].address.mesh_port}"] if self.nodes else []
+        own += ["--models-dir", self.models] if self._everyone_has_models or not self.nodes else []
         node = self.launch(*own, *flags, **options).wait_until_up()
         if join:
             self.wait_until_joined()
         return node
+
+    def restart(self, node):
+        node.process.wait()
+        node.launch("--mesh-port", node.address.mesh_port)
+        node.wait_until_up()
+        self.wait_until_joined()
 
     def wait_until_joined(self):
         alive = [node for node in self.nodes if node.process.poll() is None]
@@ -129,7 +163,7 @@ class Cluster:
     def close(self):
         with contextlib.ExitStack() as stack:
             for node in self.nodes:
-                node.process.terminate()
+                node.process.send_signal(signal.SIGINT)
                 stack.callback(node.stop)
         for node in self.nodes:
             assert "Traceback" not in node.log, node.log

@@ -21,6 +21,8 @@ from covey.models.store import Store
 
 CAPACITY = Capacity(context=512, sequences=MAX_SEQUENCES)
 TOKENS = [(5 * index) % 250 for index in range(10, 58)]
+# Longer than the sliding windows; with chunks, unequal spans and plain decoding.
+MIXED = [{0: 23, 1: 5, 2: 11}, {1: 17, 0: 1, 2: 1}, {2: 9, 3: 2, 0: 1}, {0: 1, 1: 1, 2: 1, 3: 1}]
 GPUS = [gpu.name for gpu in list_gpus()]
 
 
@@ -89,6 +91,11 @@ def run_batches(stage, batches):
             lengths[span.sequence] = span.position + span.rows
             logits[span.sequence, lengths[span.sequence]] = row.copy()
     return logits
+
+
+def logits_of(opened, batches):
+    with opened as stage:
+        return run_batches(stage, batches)
 
 
 def row_errors(actual, expected):

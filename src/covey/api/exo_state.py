@@ -4,11 +4,10 @@ from covey.api.exo_shapes import Json, instance_shape, runner_shape, shard_shape
 from covey.cluster.instances import Instance
 from covey.cluster.reports import NodeReport, RunnerFailed, RunnerStatus
 from covey.cluster.state import ClusterState
+from covey.hardware.devices import Speed
 
 # Sections of exo's that covey has nothing for. Its clients expect the keys.
 _EMPTY = (
-    "nodeDisk",
-    "nodeSystem",
     "nodeNetwork",
     "nodeThunderbolt",
     "nodeThunderboltBridge",
@@ -57,7 +56,9 @@ def _connections(state: ClusterState, source: NodeReport) -> Json:
             kind = "ip6" if ":" in host else "ip4"
             address = f"/{kind}/{host}/tcp/{sink.mesh_port}"
             multiaddr = {"address": address, "address_type": kind, "ip_address": host, "port": sink.mesh_port}
-            edges[sink.node_id] = [{"sinkMultiaddr": multiaddr}]
+            link = source.links.get(sink.node_id)
+            measured = {"delaySeconds": link and link.delay, "bytesPerSecond": link and link.bandwidth}
+            edges[sink.node_id] = [{"sinkMultiaddr": multiaddr, **measured}]
     return {str(sink): edge for sink, edge in edges.items()}
 
 
@@ -81,8 +82,33 @@ def _memory(node: NodeReport) -> Json:
 
 
 def _offer(node: NodeReport) -> Json:
-    gpus = [{"name": gpu.name, "description": gpu.description, "available": size(gpu.available)} for gpu in node.gpus]
-    return {"isWorker": node.is_worker, "threads": node.cpu.threads, "ramBudget": size(node.ram_budget), "gpus": gpus}
+    gpus = [
+        {"name": gpu.name, "description": gpu.description, "available": size(gpu.available), **_speed(gpu.speed)}
+        for gpu in node.gpus
+    ]
+    return {
+        "isWorker": node.is_worker,
+        "threads": node.cpu.threads,
+        "ramBudget": size(node.ram_budget),
+        "gpus": gpus,
+        **_speed(node.cpu.speed),
+        "energyJoules": node.vitals.joules,
+        "isLeaving": node.is_leaving,
+        "hasKey": node.has_key,
+        "discovers": node.discovers,
+        "peers": node.peers,
+        "meshId": node.mesh_id,
+        "meshPort": node.mesh_port,
+    }
+
+
+def _system(node: NodeReport) -> Json:
+    """exo's clients accept a missing value, but not null."""
+    return {"pcpuUsage": node.vitals.load} | ({} if node.vitals.watts is None else {"sysPower": node.vitals.watts})
+
+
+def _speed(speed: Speed) -> Json:
+    return {"bytesPerSecond": speed.bandwidth, "weightsPerSecond": speed.weights_per_second}
 
 
 def _backends(node: NodeReport) -> list[str]:
@@ -97,10 +123,15 @@ def _statuses(state: ClusterState) -> dict[str, RunnerStatus]:
         failure = state.failure(instance)
         for each in instance.assignments:
             statuses[each.runner_id] = RunnerFailed(failure) if failure else state.runner(each).status
-    return statuses | {key: runner.status for node in state.nodes.values() for key, runner in node.runners.items()}
+    return statuses | {
+        key: runner.status
+        for node in state.nodes.values()
+        for key, runner in node.runners.items()
+        if key not in statuses or isinstance(runner.status, RunnerFailed)
+    }
 
 
-def state_shape(state: ClusterState) -> Json:
+def state_shape(state: ClusterState, last_event: int) -> Json:
     nodes = state.nodes
     downloads: dict[str, list[Json]] = {node_id: [] for node_id in nodes}
     for instance in state.instances.values():
@@ -116,10 +147,16 @@ def state_shape(state: ClusterState) -> Json:
         },
         "nodeIdentities": {key: _identity(node) for key, node in nodes.items()},
         "nodeMemory": {key: _memory(node) for key, node in nodes.items()},
+        "nodeDisk": {
+            key: {"total": size(node.vitals.disk_total), "available": size(node.vitals.disk_free)}
+            for key, node in nodes.items()
+        },
+        "nodeSystem": {key: _system(node) for key, node in nodes.items()},
         "nodeBackends": {key: _backends(node) for key, node in nodes.items()},
         "nodeOffers": {key: _offer(node) for key, node in nodes.items()},
         "refusedNodes": [{"name": each.name, "reason": each.explanation} for each in state.strangers.values()],
         **{section: {} for section in _EMPTY},
         "thunderboltBridgeCycles": [],
-        "lastEventAppliedIdx": -1,
+        "lastEventAppliedIdx": last_event,
+        "coordinator": state.coordinator,
     }

@@ -2,6 +2,7 @@
 
 import asyncio
 import hmac
+import ipaddress
 from dataclasses import dataclass
 from urllib.parse import urlsplit
 
@@ -9,7 +10,6 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from covey.api.problems import error_response
-from covey.config.settings import is_loopback
 from covey.units import MIB
 
 MAX_BODY_BYTES = 64 * MIB
@@ -23,11 +23,18 @@ def _hostname(authority: str) -> str:
         return ""
 
 
+def _is_address(host: str) -> bool:
+    try:
+        return bool(ipaddress.ip_address(host))
+    except ValueError:
+        return False
+
+
 @dataclass(frozen=True, repr=False)
 class Access:
     api_key: str | None
     origins: tuple[str, ...]
-    loopback_only: bool
+    own_names: frozenset[str]
 
     def refusal(self, path: str, headers: Headers) -> tuple[int, str] | None:
         host, origin = headers.get("host", "localhost"), headers.get("origin")
@@ -35,8 +42,8 @@ class Access:
         if origin and origin.partition("://")[2] != host and not {origin, "*"} & set(self.origins):
             return 403, f"Pages from {origin} may not use this API. Allow them with --allow-origin."
         if self.api_key is None:
-            if self.loopback_only and not is_loopback(_hostname(host)):
-                return 403, f"A node without --api-key answers only to localhost, not to {host}."
+            if not _is_address(name := _hostname(host)) and name not in self.own_names:
+                return 403, f"A node without --api-key answers only to its own name or address, not to {host}."
             return None
         scheme, _, token = headers.get("authorization", "").partition(" ")
         offered = (token.strip() if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))

@@ -14,7 +14,8 @@ from covey.api.services import Services
 from covey.cluster.instances import Instance, InstanceId, NodeId, Sharding, Wish
 from covey.cluster.placement import Plan, instantiate, plan, preview
 from covey.cluster.state import ClusterState
-from covey.control.placer import Placer, new_id
+from covey.control.coordinator import Order, new_id
+from covey.control.placer import Placer
 from covey.errors import CoveyError
 from covey.models.card import ModelCard
 
@@ -29,6 +30,7 @@ class Placement(BaseModel):
     max_nodes: int | None = Field(None, ge=1, le=1 << 16)
     context_length: int | None = Field(None, ge=16, le=1 << 24)
     draft_model_id: str | None = None
+    on_demand: bool = False
 
     async def wish(self, placer: Placer) -> Wish:
         if self.instance_meta == "MlxJaccl":
@@ -74,7 +76,9 @@ def routes(services: Services) -> APIRouter:
     @router.post("/place_instance", openapi_extra=documented(Placement))
     async def place_instance(request: Request) -> Json:
         body = await read_body(request, Placement)
-        return _created(await placer.place(await placer.find(body.model_id), await body.wish(placer)))
+        return _created(
+            await placer.place(Order(await placer.find(body.model_id), await body.wish(placer), body.on_demand))
+        )
 
     @router.get("/instance/placement")
     async def placement(query: Annotated[Placement, Query()]) -> Json:
@@ -103,7 +107,7 @@ def routes(services: Services) -> APIRouter:
             # Free memory drifts, and a preview must stay usable.
             context_limit=submitted.context_length or placer.defaults.context_limit,
         )
-        return _created(await placer.place(card, wish, (submitted.id, *(runner for runner, _, _ in parts))))
+        return _created(await placer.place(Order(card, wish, ids=(submitted.id, *(runner for runner, _, _ in parts)))))
 
     @router.get("/instance/{instance_id}")
     async def instance(instance_id: InstanceId) -> Json:

@@ -33,11 +33,15 @@ def routes(services: Services) -> APIRouter:
 
     @router.get("/state")
     async def state() -> Response:
-        return JSONResponse(state_shape(view.state))
+        return JSONResponse(state_shape(view.state, services.history.last_index))
 
     @router.get("/state/{path:path}")
     async def part_of_state(path: str) -> Response:
-        return JSONResponse(_descend(state_shape(view.state), path))
+        return JSONResponse(_descend(state_shape(view.state, services.history.last_index), path))
+
+    @router.get("/events")
+    async def events() -> Response:
+        return JSONResponse(list(services.history.events))
 
     @router.get("/models")
     @router.get("/v1/models")

@@ -51,7 +51,7 @@ def _statistics(finished: Finished, bytes_key: str) -> dict[str, Any]:
 class _Completion:
     def __init__(self, reply: Reply, model_id: str, body: ChatBody) -> None:
         self._reply, self._model_id = reply, model_id
-        self._head = {"id": f"chatcmpl-{reply.ticket.request_id}", "created": int(time.time()), "model": model_id}
+        self._head = {"id": f"chatcmpl-{reply.id}", "created": int(time.time()), "model": model_id}
         self._wants_usage_chunk = bool(body.stream_options and body.stream_options.include_usage)
 
     async def whole(self, is_benchmark: bool) -> Response:

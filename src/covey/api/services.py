@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from covey.control.event_log import EventLog
 from covey.control.placer import Placer
 from covey.control.replies import Replies
 from covey.control.view import ClusterView
@@ -12,4 +13,5 @@ class Services:
     view: ClusterView
     placer: Placer
     replies: Replies
+    history: EventLog
     default_model: str | None

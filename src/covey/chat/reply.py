@@ -20,12 +20,14 @@ class PromptProgress(Struct, frozen=True, tag=True):
 
 class Text(Struct, frozen=True, tag=True):
     text: str  # whole characters only
-    tokens: list[int] = []  # all since the last `Text`, with which the reply can be resumed
+    tokens: list[int]  # all since the last `Text`, with which the reply can be resumed
+    start: int  # how many came before them, so that a gap shows
 
 
 class Finished(Struct, frozen=True, tag=True):
     reason: FinishReason
     text: str  # the last of it
+    start: int
     prompt_tokens: int
     completion_tokens: int
     prompt_seconds: float  # from the first prompt chunk to the first token
@@ -42,6 +44,10 @@ class Finished(Struct, frozen=True, tag=True):
     @property
     def generation_rate(self) -> float:
         return (self.completion_tokens - 1) / self.generation_seconds if self.generation_seconds else 0.0
+
+
+class Lost(Struct, frozen=True, tag=True):
+    """The lead does not know the request, which must be submitted again. No client sees this."""
 
 
 ReplyEvent = Accepted | PromptProgress | Text | Finished | Failure

@@ -6,11 +6,21 @@ from typing import Annotated
 import typer
 
 from covey import __version__
-from covey.cli import bench, keys, load, run, serve, status, unload
+from covey.cli import bench, doctor, keys, load, run, serve, status, unload
 from covey.errors import CoveyError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (serve.serve, run.run, keys.key, keys.join, status.status, load.load, unload.unload, bench.bench):
+for command in (
+    serve.serve,
+    run.run,
+    keys.key,
+    keys.join,
+    status.status,
+    load.load,
+    unload.unload,
+    doctor.doctor,
+    bench.bench,
+):
     app.command()(command)
 
 

@@ -43,6 +43,10 @@ class Part(NamedTuple):
     status: str  # without "Runner"
     details: Json
 
+    @property
+    def label(self) -> str:
+        return f"{self.node_name}: {self.share}"
+
 
 class Placed(NamedTuple):
     instance_id: str
@@ -51,14 +55,16 @@ class Placed(NamedTuple):
     context: int
     draft: str | None
     parts: list[Part]
+    details: Json
 
     @property
     def failure(self) -> str | None:
-        return next((part.details["errorMessage"] for part in self.parts if part.status == "Failed"), None)
+        causes = [part.details["errorMessage"] for part in self.parts if part.status == "Failed"]
+        return " ".join(filter(None, [causes[0], self.details["problem"]])) if causes else None
 
     @property
     def layout(self) -> str:
-        return ", ".join(f"{part.node_name}: {part.share}" for part in self.parts)
+        return ", ".join(part.label for part in self.parts)
 
 
 def read_instances(state: Json) -> dict[str, Placed]:
@@ -76,7 +82,13 @@ def read_instances(state: Json) -> dict[str, Placed]:
                 sharding, share = Sharding.TENSOR, f"{share} ({shard['share'] / total:.0%} of each)"
             parts.append(Part(node_id, name, share, status.removeprefix("Runner"), details))
         instances[instance_id] = Placed(
-            instance_id, assigned["modelId"], sharding, instance["contextLength"], instance["draftModelId"], parts
+            instance_id,
+            assigned["modelId"],
+            sharding,
+            instance["contextLength"],
+            instance["draftModelId"],
+            parts,
+            instance,
         )
     return instances
 
@@ -99,6 +111,7 @@ def find_or_place(
     sharding: Sharding | None,
     context: int | None,
     draft: str | None,
+    on_demand: bool = False,
 ) -> tuple[str, bool]:
     """The id of an instance as asked for, and whether it is new."""
     for placed in read_instances(client.state()).values():
@@ -109,7 +122,10 @@ def find_or_place(
             (draft, placed.draft),
         )
         if placed.model_id == model_id and not placed.failure and all(want in (None, has) for want, has in wishes):
-            return placed.instance_id, False
+            if on_demand or not placed.details["onDemand"]:
+                return placed.instance_id, False
+            if not placed.details["openRequests"]:  # it is to stay from now on, which takes a new instance
+                client.call("DELETE", f"/instance/{placed.instance_id}")
     body = {
         "model_id": model_id,
         "sharding": sharding.title() if sharding else "Fastest",
@@ -117,6 +133,7 @@ def find_or_place(
         "max_nodes": nodes,
         "context_length": context,
         "draft_model_id": draft,
+        "on_demand": on_demand,
     }
     with Console(stderr=True).status("Reading the model's description"):
         return client.call("POST", "/place_instance", body)["instance_id"], True
@@ -142,11 +159,18 @@ def wait_until_ready(client: NodeClient, instance_id: str) -> Placed:
             if (placed := read_instances(state).get(instance_id)) is None:
                 raise CoveyError("The instance was deleted while it loaded.", Fault.UNAVAILABLE)
             if placed.failure:
+                if not placed.details["onDemand"] and not placed.details["isAbandoned"]:
+                    raise CoveyError(
+                        f"{placed.failure} The cluster keeps trying until `covey unload`.", Fault.UNAVAILABLE
+                    )
                 raise CoveyError(placed.failure, Fault.UNAVAILABLE)
             if all(part.status in ("Ready", "Running") for part in placed.parts):
                 return placed
-            for part in placed.parts[len(bars.tasks) :]:
-                bars.add_task(f"{part.node_name}: {part.share}", total=1, note="")
+            if [task.description for task in bars.tasks] != (labels := [part.label for part in placed.parts]):
+                for task in bars.task_ids:
+                    bars.remove_task(task)
+                for label in labels:
+                    bars.add_task(label, total=1, note="")
             for task, part in zip(bars.task_ids, placed.parts, strict=True):
                 own = (
                     each

@@ -40,4 +40,6 @@ DownloadLimit = Annotated[str | None, _option("Models", "The most that a chat ma
 Context = Annotated[int | None, _option("Models", "Context length. Default: the model's, or what fits.", "N")]
 KvType = Annotated[str | None, _option("Models", "The KV cache's type. Default: f16.", "f16|q8_0")]
 MaxConcurrent = Annotated[int | None, _option("Models", "Replies in progress per instance. Default: 8.", "N")]
+IdleUnload = Annotated[float | None, _option("Models", "For models loaded on demand. Default: 1800.", "SECONDS")]
+RepairWait = Annotated[float | None, _option("Models", "How long requests wait. Default: 60.", "SECONDS")]
 DefaultModel = Annotated[str | None, _option("Models", "For requests that name none.", "MODEL")]

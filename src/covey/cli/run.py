@@ -111,6 +111,7 @@ def run(
             sharding,
             context,
             draft_model and resolve_model(draft_model, settings),
+            on_demand=True,
         )
         try:
             placed = wait_until_ready(client, instance_id)

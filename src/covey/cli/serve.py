@@ -15,9 +15,10 @@ from covey.config.settings import Settings, load_settings
 async def serve_until_signalled(settings: Settings, stop: asyncio.Event, on_ready: Callable[[Address], object]) -> None:
     from covey.node import run_node  # other commands start sooner without the server's libraries
 
-    for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, stop.set)
-    await run_node(settings, stop, on_ready)
+    leave, loop = asyncio.Event(), asyncio.get_running_loop()
+    loop.add_signal_handler(signal.SIGINT, stop.set)
+    loop.add_signal_handler(signal.SIGTERM, lambda: (stop if leave.is_set() else leave).set())
+    await run_node(settings, leave, stop, on_ready)
 
 
 def serve(
@@ -45,6 +46,8 @@ def serve(
     context: options.Context = None,
     kv_type: options.KvType = None,
     max_concurrent: options.MaxConcurrent = None,
+    idle_unload: options.IdleUnload = None,
+    repair_wait: options.RepairWait = None,
     default_model: options.DefaultModel = None,
 ) -> None:
     """Run a node. Start one on each machine."""

@@ -16,19 +16,47 @@ from covey.units import format_size
 
 
 def _nodes(state: Json) -> Table:
-    rows = table("Node", "Threads", "RAM for models", "GPUs")
+    rows = table("Node", "Threads", "RAM for models", "Memory speed", "Disk free", "GPUs")
     for node_id, offer in sorted(state["nodeOffers"].items()):
         gpus = ", ".join(f"{gpu['description']} ({format_size(gpu['available']['inBytes'])})" for gpu in offer["gpus"])
         memory = format_size(offer["ramBudget"]["inBytes"]) if offer["isWorker"] else "none (--no-worker)"
-        rows.add_row(state["nodeIdentities"][node_id]["friendlyName"], str(offer["threads"]), memory, gpus or "-")
+        name = state["nodeIdentities"][node_id]["friendlyName"] + (
+            " (coordinator)" if node_id == state["coordinator"] else ""
+        )
+        rows.add_row(
+            name,
+            str(offer["threads"]),
+            memory,
+            f"{format_size(offer['bytesPerSecond'])}/s" if offer["isWorker"] else "-",
+            format_size(state["nodeDisk"][node_id]["available"]["inBytes"]),
+            gpus or "-",
+        )
+    return rows
+
+
+def _links(state: Json) -> Table:
+    rows = table("Link", "Address", "Delay", "Bandwidth")
+    for source, sinks in sorted(state["topology"]["connections"].items()):
+        for sink, (edge,) in sorted(sinks.items()):
+            if source < sink:
+                names = " to ".join(state["nodeIdentities"][key]["friendlyName"] for key in (source, sink))
+                delay, bandwidth = edge["delaySeconds"], edge["bytesPerSecond"]
+                figures = ("-", "-") if delay is None else (f"{1000 * delay:.2f} ms", f"{format_size(bandwidth)}/s")
+                rows.add_row(names, edge["sinkMultiaddr"]["ip_address"], *figures)
     return rows
 
 
 def _instances(instances: list[Placed]) -> Table:
-    rows = table("Instance", "Model", "Context", "Shards")
+    rows = table("Instance", "Model", "Context", "Predicted", "Shards")
     for placed in instances:
-        shards = "\n".join(f"{part.node_name}: {part.share} ({part.status.lower()})" for part in placed.parts)
-        rows.add_row(placed.instance_id[:SHORT_ID_LENGTH], placed.model_id, str(placed.context), shards)
+        shards = "\n".join(f"{part.label} ({part.status.lower()})" for part in placed.parts)
+        rows.add_row(
+            placed.instance_id[:SHORT_ID_LENGTH],
+            placed.model_id,
+            str(placed.context),
+            f"{placed.details['predictedTokensPerSecond']:.1f}/s",
+            shards,
+        )
     return rows
 
 
@@ -40,7 +68,7 @@ def status(
     port: options.Port = None,
     api_key: options.ApiKey = None,
 ) -> None:
-    """Show the cluster's nodes and instances."""
+    """Show the cluster's nodes, links, instances and shards."""
     state = require_node(load_settings(invocation.params)).state()
     if as_json:
         typer.echo(json.dumps(state, indent=2))
@@ -48,4 +76,5 @@ def status(
     instances = list(read_instances(state).values())
     problems = [f"{each.model_id}: {each.failure}" for each in instances if each.failure]
     problems += [node["reason"] for node in state["refusedNodes"]]
-    print_plainly(_nodes(state), "", _instances(instances) if instances else "No model is loaded.", *problems)
+    links: list[Table | str] = [_links(state), ""] if len(state["nodeOffers"]) > 1 else []
+    print_plainly(_nodes(state), "", *links, _instances(instances) if instances else "No model is loaded.", *problems)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from covey.cluster.footprint import Footprint
+from covey.cluster.footprint import Footprint, Load
 from covey.cluster.offers import Offer
 from covey.cluster.prediction import compute_seconds
 from covey.models.card import ModelCard
@@ -51,22 +51,23 @@ def assess(footprint: Footprint, offers: Sequence[Offer], shards: Sequence[Shard
     return Division(int(np.ceil(missing)), cost, tuple(shards))
 
 
-def divide_layers(footprint: Footprint, offers: Sequence[Offer]) -> Division | None:
+def divide_layers(footprint: Footprint, offers: Sequence[Offer], favours_one_stream: bool) -> Division | None:
     """The best legal cuts for these nodes in this order, if there are any."""
     layers = len(footprint.card.layers)
     if len(offers) == 1:
         return assess(footprint, offers, [Shard(0, layers, layers)])
     inner, last, illegal = footprint.stage_loads(False), footprint.stage_loads(True), illegal_stages(footprint.card)
     whole = footprint.load(Shard(0, layers, layers))
-    even_seconds = 1 / sum(1 / float(compute_seconds(footprint, whole, offer)) for offer in offers)
+    share = Load(*(size / len(offers) for size in whole))
     best = np.full(layers + 1, np.inf)  # by the number of layers placed so far
     best[0], starts = 0, []
     for rank, offer in enumerate(offers, 1):
         loads, role = (last, Shard(1, layers, layers)) if rank == len(offers) else (inner, Shard(0, 0, layers))
         seconds = compute_seconds(footprint, loads, offer)
         missing = np.maximum(0, footprint.ram_needed(loads, role, offer) - offer.ram)
-        # One stream waits for the sum of the stages, and many streams for the slowest. The square stands for that.
-        costs = missing * _MISSING_BYTE_SECONDS + seconds + seconds * seconds / even_seconds
+        # One stream waits for the sum of the stages, and many for the slowest. The squares even the stages out.
+        costs = missing * _MISSING_BYTE_SECONDS + seconds * seconds / compute_seconds(footprint, share, offer)
+        costs += seconds * favours_one_stream
         totals = np.where(illegal, np.inf, best[:, None] + costs)
         starts.append(totals.argmin(axis=0))
         best = totals.min(axis=0)

@@ -57,6 +57,12 @@ class Instance(Struct, frozen=True):
     assignments: tuple[Assignment, ...]  # by rank
     wish: Wish
     tokens_per_second: float  # predicted, for one stream
+    on_demand: bool = False  # it gives way when idle; otherwise a user placed it, and it stays
+    is_replacement: bool = False  # for an earlier placement, so replies may be waiting
+    is_degraded: bool = False  # not as wished, for want of nodes
+    crashes: int = 0  # of the placements just before this one
+    problem: str | None = None  # why it cannot be placed again
+    successor: "Instance | None" = None  # the placement whose shards are being fetched
 
     @property
     def sharding(self) -> Sharding:

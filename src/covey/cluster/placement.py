@@ -7,7 +7,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from covey.cluster.division import Division, assess, divide_layers, divide_tensors
-from covey.cluster.footprint import Footprint
+from covey.cluster.footprint import Footprint, Load
 from covey.cluster.instances import Allocation, Assignment, Instance, InstanceId, NodeId, RunnerId, Sharding, Wish
 from covey.cluster.offers import Offers
 from covey.cluster.prediction import compute_seconds, token_seconds
@@ -61,13 +61,15 @@ class _Planner:
         offers = [self._offers[node] for node in nodes]
         if self._wish.layout:
             return assess(footprint, offers, [shard for _, shard in self._wish.layout])
-        return divide_tensors(footprint, offers) if sharding == "tensor" else divide_layers(footprint, offers)
+        if sharding == "tensor":
+            return divide_tensors(footprint, offers)
+        return divide_layers(footprint, offers, favours_one_stream=self._wish.min_nodes == 1)
 
     def _rankings(self, pool: Sequence[NodeId], count: int) -> Iterator[list[NodeId]]:
         """Nodes from best to worst: by their speed on an even share, by that and their link to the best, by memory."""
         layers, offers = len(self._card.layers), self._offers
         whole = self._footprint.load(Shard(0, layers, layers))
-        share = type(whole)(*(size / count for size in whole))
+        share = Load(*(size / count for size in whole))
         seconds = {node: float(compute_seconds(self._footprint, share, offers[node])) for node in pool}
         by_speed = sorted(pool, key=lambda node: (seconds[node], -offers[node].memory, node))
         yield by_speed
@@ -176,6 +178,12 @@ def instantiate(
         for node, shard, allocation in planned.shards
     )
     return Instance(instance_id, card, planned.capacity, assignments, wish, planned.tokens_per_second)
+
+
+def predict(instance: Instance, offers: Offers) -> float:
+    """Tokens a second for one stream, by what is known of its nodes now."""
+    parts = [(each.node_id, each.shard) for each in instance.assignments]
+    return 1 / token_seconds(Footprint(instance.card, instance.capacity), parts, offers)
 
 
 def preview(card: ModelCard, offers: Offers, defaults: Wish) -> Iterator[tuple[Wish, Plan | CoveyError]]:

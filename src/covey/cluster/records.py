@@ -14,6 +14,7 @@ class Record(Struct, frozen=True):
     revision: int  # raised on every write
     author: NodeId
     value: Instance | None  # None is a tombstone
+    gave_way: bool = False  # the cluster unloaded it, not a user, so a request may load the model again
 
     @property
     def precedence(self) -> tuple[int, bool, int, str]:
@@ -33,13 +34,13 @@ def merge(records: Records, incoming: Iterable[Record]) -> Records:
     return merged
 
 
-def revise(records: Records, key: str, value: Instance | None, author: NodeId) -> Record:
+def revise(records: Records, key: str, value: Instance | None, author: NodeId, gave_way: bool = False) -> Record:
     """The record that sets `key` to `value`, or deletes it."""
     last = records.get(key)
     if last is None:
-        return Record(key, 0, 0, author, value)
+        return Record(key, 0, 0, author, value, gave_way)
     revived = last.value is None and value is not None
-    return Record(key, last.generation + revived, last.revision + 1, author, value)
+    return Record(key, last.generation + revived, last.revision + 1, author, value, gave_way)
 
 
 def digest(records: Records) -> bytes:

@@ -2,10 +2,10 @@
 
 from msgspec import Struct
 
-from covey.cluster.instances import NodeId, RunnerId
+from covey.cluster.instances import InstanceId, NodeId, RunnerId
 from covey.cluster.offers import Link
 from covey.errors import Failure
-from covey.hardware.devices import Cpu, Gpu, Identity, Memory
+from covey.hardware.devices import Cpu, Gpu, Identity, Memory, Vitals
 
 
 class _Status(Struct, frozen=True, tag=True):
@@ -88,17 +88,26 @@ class NodeReport(Struct, frozen=True, kw_only=True):
     mesh_id: str
     mesh_host: str | None  # None when it listens on all its addresses
     mesh_port: int
+    addresses: tuple[str, ...] = ()
+    peers: tuple[str, ...] = ()  # that it was told to dial
+    has_key: bool = True
+    discovers: bool = False
     name: str
     identity: Identity
     memory: Memory
+    vitals: Vitals = Vitals()
     is_worker: bool = True
+    is_leaving: bool = False
     cpu: Cpu = Cpu()
     ram_budget: int  # for all runners together, running ones included
+    ram_ceiling: int  # which the budget never passes
     gpus: tuple[Gpu, ...] = ()
     peer_hosts: dict[str, str] = {}  # by mesh id
     links: dict[NodeId, Link] = {}
     members: tuple[NodeId, ...] = ()  # the nodes that it sees
     runners: dict[RunnerId, RunnerReport] = {}
+    prefetched: dict[RunnerId, bool] = {}  # whether a successor's shard could be fetched
+    demand: dict[InstanceId, tuple[int, int]] = {}  # its API's open requests, and a count that rises with any use
     records_digest: bytes = b""
 
 

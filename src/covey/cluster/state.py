@@ -14,6 +14,8 @@ from covey.cluster.reports import NodeReport, RunnerFailed, RunnerReady, RunnerR
 from covey.errors import CoveyError, Failure, Fault
 from covey.hardware.devices import Cpu
 
+_MOST_CRASHES = 4
+
 
 @dataclass(frozen=True)
 class ClusterState:
@@ -27,6 +29,7 @@ class ClusterState:
 
     @property
     def coordinator(self) -> NodeId:
+        """Every node that sees the same nodes names the same one, so no votes are needed."""
         return min(self.nodes)
 
     @property
@@ -44,36 +47,75 @@ class ClusterState:
         node, viewer = self.nodes.get(node_id), self.nodes.get(seen_from)
         if node is None or viewer is None or node is viewer:
             return None
-        return node.mesh_host or viewer.peer_hosts.get(node.mesh_id)
+        link = viewer.links.get(node_id)
+        return node.mesh_host or (link and link.host) or viewer.peer_hosts.get(node.mesh_id)
 
     def runner(self, assignment: Assignment) -> RunnerReport:
         node = self.nodes.get(assignment.node_id)
         return (node and node.runners.get(assignment.runner_id)) or RunnerReport()
 
+    def lost_nodes(self, instance: Instance) -> list[Assignment]:
+        """The parts whose node has left or restarted."""
+        nodes = self.nodes
+        return [
+            each for each in instance.assignments if each.node_id not in nodes or nodes[each.node_id].boot != each.boot
+        ]
+
     def failure(self, instance: Instance) -> Failure | None:
-        """Why an instance cannot work, if it cannot."""
-        for assignment in instance.assignments:
-            node = self.nodes.get(assignment.node_id)
-            if node is None or node.boot != assignment.boot:
-                return Failure(Fault.UNAVAILABLE, f"Node {assignment.node_name}, which held part of the model, left.")
+        """Why this placement of an instance cannot work, if it cannot."""
+        for lost in self.lost_nodes(instance):
+            return Failure(Fault.UNAVAILABLE, f"Node {lost.node_name}, which held part of the model, left.")
         statuses = (self.runner(assignment).status for assignment in instance.assignments)
         return next((status.failure for status in statuses if isinstance(status, RunnerFailed)), None)
+
+    def is_hopeless(self, instance: Instance) -> bool:
+        """It is not tried again until somebody asks for the model afresh."""
+        if (failure := self.failure(instance)) is None or self.lost_nodes(instance):
+            return False
+        is_the_models_fault = failure.fault in (Fault.BAD_MODEL, Fault.BAD_REQUEST, Fault.MODEL_NOT_FOUND)
+        return (is_the_models_fault and not instance.is_replacement) or (
+            instance.on_demand and instance.crashes >= _MOST_CRASHES
+        )
+
+    def still_serves(self, instance: Instance) -> bool:
+        """Whether this placement is both the current one and working."""
+        current = self.instances.get(instance.instance_id)
+        return current is not None and current.lead == instance.lead and self.failure(instance) is None
+
+    def demand(self, instance_id: InstanceId) -> tuple[int, int]:
+        counts = [node.demand[instance_id] for node in self.nodes.values() if instance_id in node.demand]
+        return sum(is_open for is_open, _ in counts), sum(uses for _, uses in counts)
+
+    @cached_property
+    def heard_of(self) -> set[NodeId]:
+        return {member for node in self.nodes.values() for member in node.members}
+
+    @cached_property
+    def overcommitted(self) -> set[NodeId]:
+        def is_over(node: NodeReport, given: list[Allocation]) -> bool:
+            on_gpus = (sum(each.gpu_bytes.get(gpu.name, 0) for each in given) > gpu.available for gpu in node.gpus)
+            return sum(each.ram_bytes for each in given) > node.ram_ceiling or any(on_gpus)
+
+        return {key for key, given in self._given(()).items() if is_over(self.nodes[key], given)}
+
+    def _given(self, ignoring: Container[InstanceId]) -> defaultdict[NodeId, list[Allocation]]:
+        given = defaultdict[NodeId, list[Allocation]](list)
+        for instance in self.working_instances():
+            for each in instance.assignments if instance.instance_id not in ignoring else ():
+                given[each.node_id].append(each.allocation)
+        return given
 
     def is_ready(self, instance: Instance) -> bool:
         return all(isinstance(self.runner(each).status, RunnerReady | RunnerRunning) for each in instance.assignments)
 
     def offers(self, ignoring: Container[InstanceId] = ()) -> dict[NodeId, Offer]:
         """Counts what instances were given, not what they use so far, so one that is still loading keeps its room."""
-        given = defaultdict[NodeId, list[Allocation]](list)
-        for instance in self.working_instances():
-            for each in instance.assignments if instance.instance_id not in ignoring else ():
-                given[each.node_id].append(each.allocation)
-        offers = {}
+        given, offers = self._given(ignoring), {}
         for node_id, node in sorted(self.nodes.items()):
             taken = {gpu.name: sum(each.gpu_bytes.get(gpu.name, 0) for each in given[node_id]) for gpu in node.gpus}
             gpus = tuple(replace(gpu, available=max(0, gpu.available - taken[gpu.name])) for gpu in node.gpus)
             ram = max(0, node.ram_budget - sum(each.ram_bytes for each in given[node_id]))
-            if node.is_worker:
+            if node.is_worker and not node.is_leaving:
                 offers[node_id] = Offer(ram, gpus, self._steadied(node), node.links)
         return offers
 

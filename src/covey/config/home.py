@@ -28,6 +28,10 @@ class _ClusterKey(_File):
     key: str
 
 
+class _KnownPeers(_File):
+    peers: dict[str, tuple[str, int]]  # by node id
+
+
 class Address(_File):
     """How commands on this machine reach the node that is running."""
 
@@ -43,6 +47,7 @@ class Home:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.linked_models = folder / "linked"
+        self.records = folder / "records.sqlite3"
 
     def _read(self, name: str, shape: type[_Content]) -> _Content | None:
         path = self.folder / name
@@ -77,6 +82,13 @@ class Home:
 
     def save_cluster_key(self, key: str) -> None:
         self._write("cluster-key.json", _ClusterKey(key))
+
+    def known_peers(self) -> dict[str, tuple[str, int]]:
+        saved = self._read("peers.json", _KnownPeers)
+        return saved.peers if saved else {}
+
+    def save_known_peers(self, peers: dict[str, tuple[str, int]]) -> None:
+        self._write("peers.json", _KnownPeers(peers))
 
     def address(self) -> Address | None:
         """A node that was killed leaves its address behind, so the lock has the last word."""

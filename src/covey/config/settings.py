@@ -92,6 +92,8 @@ class Settings(BaseModel):
     context: int | None = Field(None, ge=16, le=1 << 24)
     kv_type: KvType = "f16"
     max_concurrent: int = Field(8, ge=1, le=MAX_SEQUENCES)
+    idle_unload: float = Field(1800, ge=0)
+    repair_wait: float = Field(60, ge=0)
     default_model: str | None = None
 
     @property

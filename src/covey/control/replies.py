@@ -1,87 +1,185 @@
-"""The life of a request on the node that holds its connection."""
+"""The life of a request on the node that holds its connection.
+
+That node keeps the request and the tokens that it has passed on. When the instance breaks, it gives both to whatever
+takes its place, under a new ticket, so that nothing late from the old one counts.
+"""
 
 import asyncio
+import contextlib
 import logging
+import time
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from functools import partial
 
-from covey.chat.reply import Finished, ReplyEvent
+from covey.chat.reply import Accepted, Finished, Lost, ReplyEvent, Text
 from covey.chat.request import ChatRequest
 from covey.cluster.instances import Instance, InstanceId
 from covey.control.placer import Placer
-from covey.control.routes import ForRunner, Routes
+from covey.control.routes import FAMILIARITY, Check, ForRunner, Opening, Routes, marks_of
 from covey.control.view import ClusterView
 from covey.errors import CoveyError, Failure, Fault
 from covey.models.card import ModelCard
 from covey.runner.protocol import Cancel, Event, RequestId, Submit, Ticket
 
+MAX_OPEN = 2048
+MAX_CRASHES = 3  # with no token in between; the request itself may be the cause
+_CHECK_SECONDS = 2
 _log = logging.getLogger(__name__)
 # A request takes its default sampling from the model's card, which is known only once the model is found.
 RequestBuilder = Callable[[ModelCard], ChatRequest]
 
 
 class Reply:
-    def __init__(self, ticket: Ticket) -> None:
-        self.ticket = ticket
+    def __init__(self) -> None:
+        self.id = uuid.uuid4().hex
         self.instance: Instance | None = None
-        self.is_complete = False  # its lead has finished with it
         self.events = asyncio.Queue[ReplyEvent]()
+        self.tokens: list[int] = []
+        self.was_accepted = self.is_complete = self.is_lost = False
+        self.crashes: set[str] = set()  # by lead runner
+        self.seconds_broken = 0.0
+
+    def take(self, event: ReplyEvent | Lost) -> None:
+        if isinstance(event, Lost) or (isinstance(event, Text | Finished) and event.start != len(self.tokens)):
+            self.is_lost = True
+        elif not self.is_lost and not (isinstance(event, Accepted) and self.was_accepted):
+            self.was_accepted, self.is_complete = True, isinstance(event, Finished | Failure)
+            if isinstance(event, Text):
+                self.tokens += event.tokens
+                self.crashes, self.seconds_broken = set(), 0.0
+            self.events.put_nowait(event)
 
 
 class Replies:
-    def __init__(self, view: ClusterView, placer: Placer, routes: Routes) -> None:
-        self._view, self._placer, self._routes = view, placer, routes
-        self._open: dict[Ticket, Reply] = {}
+    def __init__(self, view: ClusterView, placer: Placer, routes: Routes, repair_seconds: float) -> None:
+        self._view, self._placer, self._routes, self._repair_seconds = view, placer, routes, repair_seconds
+        self._by_ticket: dict[Ticket, Reply] = {}
+        self.in_progress: set[Reply] = set()
         routes.events.listen(self._receive)
 
-    @contextmanager
+    @contextlib.contextmanager
     def open(self, model_id: str, build: RequestBuilder, instance_id: InstanceId | None = None) -> Iterator[Reply]:
         """Read the reply's events up to `Finished` or a `Failure`. Leaving sooner cancels the work."""
-        reply = Reply(Ticket(RequestId(uuid.uuid4().hex), self._view.node_id))
-        self._open[reply.ticket] = reply
+        if self._view.own.is_leaving:
+            raise CoveyError(f"Node {self._view.own.name} is shutting down. Use another.", Fault.UNAVAILABLE)
+        if len(self.in_progress) >= MAX_OPEN:
+            raise CoveyError(f"This node already has {MAX_OPEN} requests open.", Fault.BUSY)
+        self.in_progress.add(reply := Reply())
         escort = asyncio.create_task(self._escort(reply, model_id, build, instance_id))
         try:
             yield reply
         finally:
-            del self._open[reply.ticket]
+            self.in_progress.remove(reply)
             escort.cancel()
 
     def fail_all(self, failure: Failure) -> None:
-        for reply in self._open.values():
+        for reply in self.in_progress:
             reply.events.put_nowait(failure)
 
     def _receive(self, events: list[Event]) -> None:
         for ticket, event in events:
-            if reply := self._open.get(ticket):
-                reply.is_complete = isinstance(event, Finished | Failure)
-                reply.events.put_nowait(event)
+            if (reply := self._by_ticket.get(ticket)) and not reply.is_complete:
+                reply.take(event)
 
     async def _escort(self, reply: Reply, model_id: str, build: RequestBuilder, wanted: InstanceId | None) -> None:
         try:
-            reply.instance = self._view.state.instance(wanted) if wanted else await self._placer.instance_for(model_id)
-            await self._run(reply, reply.instance, build)
+            request = None
+            while not reply.is_complete:
+                copies = [self._view.state.instance(wanted)] if wanted else await self._placer.instances_for(model_id)
+                if reply.instance and reply.tokens:  # another model's tokens would mean something else
+                    copies = [each for each in copies if each.card.source == reply.instance.card.source] or [
+                        reply.instance
+                    ]
+                request = request or build(copies[0].card)
+                key = (await self._choose(copies, request)).instance_id
+                with self._counted(key):
+                    if instance := await self._when_ready(reply, key, may_switch=wanted is None and len(copies) > 1):
+                        await self._run(reply, instance, request)
+                await asyncio.sleep(0.01)
         except CoveyError as error:
             reply.events.put_nowait(error.failure)
         except Exception as error:
             _log.exception("Failed to route a request")
             reply.events.put_nowait(Failure(Fault.INTERNAL, f"The node failed: {error!r}"))
 
-    async def _run(self, reply: Reply, instance: Instance, build: RequestBuilder) -> None:
-        while self._require_working(instance) and not self._view.state.is_ready(instance):
-            await self._view.changed()
-        lead = instance.lead
-        self._routes.commands.send(lead.node_id, ForRunner(lead.runner_id, Submit(reply.ticket, build(instance.card))))
-        try:
-            while self._require_working(instance):
-                await self._view.changed()
-        finally:
-            if not reply.is_complete:
-                self._routes.commands.send(lead.node_id, ForRunner(lead.runner_id, Cancel(reply.ticket)))
+    async def _choose(self, copies: list[Instance], request: ChatRequest) -> Instance:
+        """Of the ready copies with a free seat, the one that has seen most of this chat, or else the least loaded."""
+        state = self._view.state
+        ready = [each for each in copies if state.is_ready(each)]
+        free = [each for each in ready if state.demand(each.instance_id)[0] < each.capacity.sequences]
+        known = dict.fromkeys((each.instance_id for each in copies), 0)
+        if len(free) > 1:
+            marks = marks_of(request)
+            for each in free:
+                with contextlib.suppress(CoveyError):
+                    ask = partial(self._routes.mesh.ask, FAMILIARITY, each.lead.node_id, timeout=1)
+                    known[each.instance_id] = await asyncio.to_thread(ask, Opening(each.lead.runner_id, marks))
+        state = self._view.state
 
-    def _require_working(self, instance: Instance) -> bool:
-        if instance.instance_id not in self._view.state.instances:
-            raise CoveyError(f"The instance of {instance.card.model_id} was deleted.", Fault.UNAVAILABLE)
-        if failure := self._view.state.failure(instance):
-            raise CoveyError.of(failure)
-        return True
+        def cost(each: Instance) -> tuple[bool, int, int, float]:
+            load = state.demand(each.instance_id)[0]
+            return state.failure(each) is not None, -known[each.instance_id], load, -each.tokens_per_second
+
+        return min(free or ready or copies, key=cost)
+
+    @contextlib.contextmanager
+    def _counted(self, key: InstanceId) -> Iterator[None]:
+        def add(opened: int) -> None:
+            own, instances = self._view.own.demand, self._view.state.instances
+            is_open, requests = own.get(key, (0, 0))
+            kept = {other: counts for other, counts in own.items() if other in instances or counts[0]}
+            self._view.report(demand=kept | {key: (is_open + opened, requests + 1)}, quietly=True)
+
+        add(1)
+        try:
+            yield
+        finally:
+            add(-1)
+
+    async def _when_ready(self, reply: Reply, key: InstanceId, may_switch: bool) -> Instance | None:
+        """None if the request should look again for an instance."""
+        while instance := (state := self._view.state).instances.get(key):
+            reply.instance = instance
+            if (failure := state.failure(instance)) is None and state.is_ready(instance):
+                return instance
+            if failure and not state.lost_nodes(instance):
+                reply.crashes.add(instance.lead.runner_id)
+            if failure and (state.is_hopeless(instance) or len(reply.crashes) >= MAX_CRASHES):
+                raise CoveyError.of(failure)
+            if failure and reply.seconds_broken >= self._repair_seconds:
+                raise CoveyError(
+                    f"{failure.message} {instance.problem or 'It is not repaired yet.'}", Fault.UNAVAILABLE
+                )
+            started = time.monotonic()
+            await self._view.changed(within=0.5)
+            reply.seconds_broken += time.monotonic() - started if failure else 0
+            if may_switch:
+                return None
+        if not state.records[key].gave_way:
+            raise CoveyError("The model's instance was deleted.", Fault.UNAVAILABLE)
+        return None
+
+    async def _run(self, reply: Reply, instance: Instance, request: ChatRequest) -> None:
+        """Until the reply is complete, or this placement can no longer give it."""
+        lead, ticket = instance.lead, Ticket(RequestId(uuid.uuid4().hex), self._view.node_id)
+
+        def tell(command: Submit | Cancel | Check) -> None:
+            self._routes.commands.send(lead.node_id, ForRunner(lead.runner_id, command))
+
+        self._by_ticket[ticket], reply.is_lost, checked_at = reply, False, time.monotonic()
+        try:
+            tell(Submit(ticket, request, tuple(reply.tokens)))
+            while not reply.is_complete and not reply.is_lost and self._view.state.still_serves(instance):
+                await self._view.changed(within=_CHECK_SECONDS)
+                if time.monotonic() > checked_at + _CHECK_SECONDS:  # a link may have dropped a message and healed
+                    checked_at = time.monotonic()
+                    tell(Check(ticket))
+        finally:
+            del self._by_ticket[ticket]
+            if not reply.is_complete:
+                tell(Cancel(ticket))
+        if not reply.is_complete:
+            state = self._view.state
+            if instance.instance_id not in state.instances and not state.records[instance.instance_id].gave_way:
+                raise CoveyError(f"The instance of {instance.card.model_id} was deleted.", Fault.UNAVAILABLE)

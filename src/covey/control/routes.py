@@ -1,20 +1,50 @@
 """Carries requests to the node that runs an instance's lead, and reply events back. No other node sees them."""
 
+import hashlib
 from collections.abc import Callable
 from typing import Generic
 
 from msgspec import Struct
 
+from covey.chat.request import ChatRequest
 from covey.cluster.instances import NodeId, RunnerId
 from covey.control.view import on_loop
-from covey.mesh.session import Mesh, Outlet
-from covey.mesh.topics import Message, Topic
-from covey.runner.protocol import Cancel, Event, Submit
+from covey.mesh.session import Mesh
+from covey.mesh.topics import Message, Service, Topic
+from covey.runner.protocol import Cancel, Event, Submit, Ticket
+
+_MARK_CHARACTERS = 128
+
+
+class Check(Struct, frozen=True, tag=True):
+    """Asks a lead's node to answer with `Lost` unless it is working on the request."""
+
+    ticket: Ticket
 
 
 class ForRunner(Struct, frozen=True):
     runner_id: RunnerId
-    command: Submit | Cancel
+    command: Submit | Cancel | Check
+
+
+class Opening(Struct, frozen=True):
+    runner_id: RunnerId
+    marks: list[int]
+
+
+# How many of a request's marks a lead has lately seen.
+FAMILIARITY = Service("familiarity", Opening, int)
+
+
+def marks_of(request: ChatRequest) -> list[int]:
+    """Digests of ever longer starts of a chat, with which copies can be compared without being sent its text."""
+    digest, marks = hashlib.blake2b(digest_size=6), []
+    for message in request.messages:
+        text = f"{message.role}\0{message.content}\0"
+        for start in range(0, len(text), _MARK_CHARACTERS):
+            digest.update(text[start : start + _MARK_CHARACTERS].encode())
+            marks.append(int.from_bytes(digest.digest()))
+    return marks
 
 
 class Route(Generic[Message]):
@@ -22,7 +52,6 @@ class Route(Generic[Message]):
 
     def __init__(self, mesh: Mesh, node_id: NodeId, topic: Topic[Message]) -> None:
         self._mesh, self._node_id, self._topic = mesh, node_id, topic
-        self._outlets: dict[NodeId, Outlet] = {}
 
     def listen(self, receive: Callable[[Message], None]) -> None:
         self._receive = receive
@@ -31,13 +60,12 @@ class Route(Generic[Message]):
     def send(self, node_id: NodeId, message: Message) -> None:
         if node_id == self._node_id:
             self._receive(message)
-            return
-        if node_id not in self._outlets:
-            self._outlets[node_id] = self._mesh.outlet(self._topic, node_id)
-        self._outlets[node_id].send(message)
+        else:
+            self._mesh.send(self._topic, node_id, message)
 
 
 class Routes:
     def __init__(self, mesh: Mesh, node_id: NodeId) -> None:
+        self.mesh = mesh
         self.commands = Route(mesh, node_id, Topic[ForRunner]("commands", ForRunner))
         self.events = Route(mesh, node_id, Topic[list[Event]]("events", list[Event]))

@@ -11,10 +11,11 @@ import msgspec
 from msgspec import Struct
 
 from covey import __version__
-from covey.cluster.instances import Instance, NodeId
-from covey.cluster.records import Record, digest, merge, revise
+from covey.cluster.instances import NodeId
+from covey.cluster.records import Record, digest, merge
 from covey.cluster.reports import NodeReport, Stranger
 from covey.cluster.state import ClusterState
+from covey.control.record_file import RecordFile
 from covey.mesh.session import EVERYONE, Mesh
 from covey.mesh.topics import PROTOCOL_VERSION, Topic
 
@@ -48,10 +49,11 @@ def on_loop(callback: Callable[..., object]) -> Callable[..., None]:
 
 
 class ClusterView:
-    def __init__(self, mesh: Mesh, own: NodeReport) -> None:
+    def __init__(self, mesh: Mesh, own: NodeReport, file: RecordFile) -> None:
         self.node_id = own.node_id
-        self.state = ClusterState({own.node_id: own})
-        self._mesh = mesh
+        records = merge({}, file.loaded)
+        self.state = ClusterState({own.node_id: msgspec.structs.replace(own, records_digest=digest(records))}, records)
+        self._mesh, self._file = mesh, file
         self._present = {own.node_id: own.boot}
         self._changed, self._report_is_due = asyncio.Event(), asyncio.Event()
         for address in (EVERYONE, own.node_id):
@@ -65,8 +67,10 @@ class ClusterView:
     def own(self) -> NodeReport:
         return self.state.nodes[self.node_id]
 
-    async def changed(self) -> None:
-        await self._changed.wait()
+    async def changed(self, within: float | None = None) -> None:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(within):
+                await self._changed.wait()
 
     async def settle(self) -> None:
         """Gives a node that has just joined a moment to learn what the others know."""
@@ -75,20 +79,24 @@ class ClusterView:
                 while len(self.state.nodes) < len(self._present) or not self.state.is_settled:
                     await self.changed()
 
-    def report(self, **changes: Any) -> None:
-        """Changes fields of this node's own report."""
-        self._set(nodes={**self.state.nodes, self.node_id: msgspec.structs.replace(self.own, **changes)})
+    def report(self, quietly: bool = False, **changes: Any) -> None:
+        """Changes fields of this node's own report. `quietly` wakes nobody here until the report goes out."""
+        nodes = {**self.state.nodes, self.node_id: msgspec.structs.replace(self.own, **changes)}
+        if quietly:
+            self.state = dataclasses.replace(self.state, nodes=nodes)
+        else:
+            self._set(nodes=nodes)
         self._report_is_due.set()
 
-    def write(self, key: str, value: Instance | None) -> Record:
-        record = revise(self.state.records, key, value, self.node_id)
-        self.absorb([record])
-        self._mesh.send(RECORDS, EVERYONE, [record])
-        return record
+    def publish(self, records: list[Record]) -> None:
+        if records:
+            self.absorb(records)
+            self._mesh.send(RECORDS, EVERYONE, records)
 
     def absorb(self, records: list[Record]) -> None:
         merged = merge(self.state.records, records)
         if (merged_digest := digest(merged)) != self.own.records_digest:
+            self._file.save(record for key, record in merged.items() if self.state.records.get(key) is not record)
             self._set(records=merged)
             self.report(records_digest=merged_digest)
 
@@ -104,7 +112,8 @@ class ClusterView:
             self._mesh.send(REPORTS, EVERYONE, self.own)
             await asyncio.sleep(_MIN_REPORT_GAP_SECONDS)
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._report_is_due.wait(), REPORT_SECONDS)
+                async with asyncio.timeout(REPORT_SECONDS):
+                    await self._report_is_due.wait()
 
     def _set(self, **changes: Any) -> None:
         self.state = dataclasses.replace(self.state, **changes)

@@ -15,6 +15,14 @@ class Memory(Struct, frozen=True):
     swap_available: int = 0
 
 
+class Vitals(Struct, frozen=True):
+    disk_total: int = 0  # where the store is
+    disk_free: int = 0
+    load: float = 0.0  # of all processors, from 0 to 1
+    watts: float | None = None
+    joules: float | None = None  # since the node started
+
+
 class Speed(Struct, frozen=True):
     """The defaults stand for a device that could not be measured."""
 

@@ -6,7 +6,7 @@ from typing import Any
 from msgspec import Struct
 
 DISCOVERY_GROUP = "224.0.0.224:52413"
-LEASE_MILLISECONDS = 5000
+LEASE_MILLISECONDS = 4000
 _ALL_MESSAGES = (
     "put",
     "delete",
@@ -33,7 +33,7 @@ class Credentials(Struct, frozen=True):
 class MeshConfig(Struct, frozen=True, kw_only=True):
     credentials: Credentials | None  # without them, the caller keeps to loopback
     host: str
-    port: int
+    port: int | None  # 0 for any that is free, and None to listen nowhere
     peers: tuple[str, ...] = ()  # HOST:PORT
     discovery: bool = False
     gossip: bool = False  # also connect to the peers of peers
@@ -72,7 +72,7 @@ def zenoh_settings(config: MeshConfig) -> dict[str, Any]:
     scheme = "tls" if config.credentials else "tcp"
     return {
         "mode": "peer",
-        "listen/endpoints": [f"{scheme}/{host_port(config.host, config.port)}"],
+        "listen/endpoints": [] if config.port is None else [f"{scheme}/{host_port(config.host, config.port)}"],
         "connect/endpoints": [f"{scheme}/{peer}" for peer in config.peers],
         "connect/retry": {"period_init_ms": 200, "period_max_ms": 2000, "period_increase_factor": 2},
         "open/return_conditions": {"connect_scouted": False, "declares": False},

@@ -1,17 +1,20 @@
-"""One process's connection to the mesh."""
+"""One node's connection to the mesh."""
 
+import contextlib
 import json
 import logging
 import socket
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 from typing import Any
 
 import msgspec
 import zenoh
+from msgspec.structs import replace
 
 from covey.errors import CoveyError, Failure, Fault
-from covey.mesh.config import MeshConfig, host_port, zenoh_settings
+from covey.mesh.config import DISCOVERY_GROUP, MeshConfig, host_port, zenoh_settings
 from covey.mesh.topics import Answer, Message, Service, Topic
 
 EVERYONE = "all"
@@ -31,41 +34,67 @@ def _free_port(host: str) -> int:
         return int(probe.getsockname()[1])
 
 
-class Outlet:
-    """A declared route for one topic and address: cheaper for each message than `Mesh.send`."""
+def _zenoh_config(settings: dict[str, Any]) -> zenoh.Config:
+    config = zenoh.Config()
+    for key, value in settings.items():
+        config.insert_json5(key, json.dumps(value))
+    return config
 
-    def __init__(self, publisher: zenoh.Publisher) -> None:
-        self._publisher = publisher
 
-    def send(self, message: object) -> None:
-        self._publisher.put(_encode(message))
+def scout(seconds: float) -> dict[str, list[str]]:
+    """The addresses of each node that answers discovery, whatever its key, by mesh id."""
+    heard: dict[str, list[str]] = {}
+
+    def note(hello: zenoh.Hello) -> None:
+        heard[str(hello.zid)] = [str(locator).partition("/")[2] for locator in hello.locators]
+
+    config = _zenoh_config({"scouting/multicast/address": DISCOVERY_GROUP})
+    with contextlib.suppress(zenoh.ZError), zenoh.scout(_direct(note), what="peer", config=config):
+        time.sleep(seconds)
+    return heard
 
 
 class Mesh:
     """Callbacks run on Zenoh's network threads, so they must hand their work on and return."""
 
     def __init__(self, config: MeshConfig) -> None:
-        settings = zenoh.Config()
+        self._declarations: list[Callable[[zenoh.Session], object]] = []
+        self._answering = ThreadPoolExecutor(8, thread_name_prefix="mesh")
         try:
-            config = msgspec.structs.replace(config, port=config.port or _free_port(config.host))
-            for key, value in zenoh_settings(config).items():
-                settings.insert_json5(key, json.dumps(value))
-            self._session = zenoh.open(settings)
+            self._config = replace(config, port=_free_port(config.host)) if config.port == 0 else config
+            self._open(self._config)
         except (zenoh.ZError, OSError) as error:
-            address = host_port(config.host, config.port)
+            address = host_port(config.host, config.port or 0)
             if "in use" in str(error):
                 raise CoveyError(f"The mesh port {address} is in use. Choose another with --mesh-port.") from error
             raise CoveyError(f"Cannot open the mesh on {address}: {str(error).partition(' at /')[0]}") from error
+        self.host, self.port = config.host, self._config.port or 0
+
+    def _open(self, config: MeshConfig) -> None:
+        self._session = zenoh.open(_zenoh_config(zenoh_settings(config)))
         self.id = str(self._session.zid())
-        self.host, self.port = config.host, config.port
-        self._declared: list[object] = []
-        self._answering = ThreadPoolExecutor(8, thread_name_prefix="mesh")
+        self._declared = [declare(self._session) for declare in self._declarations]
+
+    def _declare(self, declare: Callable[[zenoh.Session], object]) -> None:
+        self._declarations.append(declare)
+        self._declared.append(declare(self._session))
+
+    def reopen(self, more_peers: Sequence[str]) -> None:
+        """Starts afresh, with a new id and all that was declared. Blocks."""
+        self._session.close()  # type: ignore[no-untyped-call]
+        peers = tuple(dict.fromkeys((*more_peers, *self._config.peers)))
+        try:
+            self._open(replace(self._config, peers=peers))
+        except zenoh.ZError as error:  # its address is gone, until the next change
+            _log.warning("Cannot open the mesh: %s", str(error).partition(" at /")[0])
+
+    def only_to(self, peer: str) -> "Mesh":
+        """A further session, which listens nowhere and dials one address."""
+        return Mesh(MeshConfig(credentials=self._config.credentials, host=self.host, port=None, peers=(peer,)))
 
     def send(self, topic: Topic[Message], address: str, message: Message) -> None:
-        self._session.put(topic.key(address), _encode(message), **_RELIABLE)
-
-    def outlet(self, topic: Topic[Any], address: str) -> Outlet:
-        return Outlet(self._session.declare_publisher(topic.key(address), **_RELIABLE))
+        with contextlib.suppress(zenoh.ZError):  # while it reopens, there is nobody to send to
+            self._session.put(topic.key(address), _encode(message), **_RELIABLE)
 
     def listen(self, topic: Topic[Message], address: str, receive: Callable[[Message], object]) -> None:
         def deliver(sample: zenoh.Sample) -> None:
@@ -76,7 +105,7 @@ class Mesh:
             else:
                 receive(message)
 
-        self._declared.append(self._session.declare_subscriber(topic.key(address), _direct(deliver)))
+        self._declare(lambda session: session.declare_subscriber(topic.key(address), _direct(deliver)))
 
     def serve(self, service: Service[Message, Answer], address: str, answer: Callable[[Message], Answer]) -> None:
         """`answer` runs on a thread of its own, and a `CoveyError` that it raises reaches the caller."""
@@ -87,29 +116,34 @@ class Mesh:
                     query.reply(query.key_expr, _encode(answer(service.decode(bytes(query.payload or b"")))))
                 except CoveyError as error:
                     query.reply_err(_encode(error.failure))
+                except (zenoh.ZError, CancelledError):  # this node is stopping
+                    pass
                 except Exception as error:
                     _log.exception("Failed to answer %s", query.key_expr)
                     query.reply_err(_encode(Failure(Fault.INTERNAL, f"A node failed: {error}")))
 
-        handler = _direct(lambda query: self._answering.submit(respond, query))
-        self._declared.append(self._session.declare_queryable(service.key(address), handler))
+        def accept(query: zenoh.Query) -> None:
+            self._answering.submit(respond, query)
+
+        self._declare(lambda session: session.declare_queryable(service.key(address), _direct(accept)))
 
     def ask(self, service: Service[Message, Answer], address: str, question: Message, timeout: float = 60) -> Answer:
         """Blocks until the answer comes."""
-        replies = self._session.get(service.key(address), payload=_encode(question), timeout=timeout, **_RELIABLE)
-        for reply in replies:
-            if reply.ok is not None:
-                return service.answers.decode(reply.ok.payload.to_bytes())
-            try:
-                failure = msgspec.msgpack.decode(bytes(reply.err.payload if reply.err else b""), type=Failure)
-            except msgspec.DecodeError:  # Zenoh's own error, such as a timeout
-                break
-            raise CoveyError.of(failure)
-        raise CoveyError("Another node did not answer. Try again.", Fault.UNAVAILABLE)
+        # Zenoh's own errors, such as a timeout, are not a `Failure`.
+        with contextlib.suppress(zenoh.ZError, msgspec.DecodeError):
+            for reply in self._session.get(
+                service.key(address), payload=_encode(question), timeout=timeout, **_RELIABLE
+            ):
+                if reply.ok is not None:
+                    return service.answers.decode(reply.ok.payload.to_bytes())
+                raise CoveyError.of(
+                    msgspec.msgpack.decode(bytes(reply.err.payload if reply.err else b""), type=Failure)
+                )
+        raise CoveyError("Another node did not answer.", Fault.UNAVAILABLE)
 
     def announce(self, group: str, name: str) -> None:
         """Be present in a group until this process ends or its links fail. The same in every protocol version."""
-        self._declared.append(self._session.liveliness().declare_token(f"covey/present/{group}/{name}"))
+        self._declare(lambda session: session.liveliness().declare_token(f"covey/present/{group}/{name}"))
 
     def watch(self, group: str, changed: Callable[[str, bool], object]) -> None:
         """Calls `changed(name, is_present)` for everyone present now, and on each change."""
@@ -118,8 +152,9 @@ class Mesh:
         def deliver(sample: zenoh.Sample) -> None:
             changed(str(sample.key_expr).removeprefix(prefix), sample.kind == zenoh.SampleKind.PUT)
 
-        liveliness = self._session.liveliness()
-        self._declared.append(liveliness.declare_subscriber(f"{prefix}**", _direct(deliver), history=True))
+        self._declare(
+            lambda session: session.liveliness().declare_subscriber(f"{prefix}**", _direct(deliver), history=True)
+        )
 
     def peer_hosts(self) -> dict[str, str]:
         """For each directly connected process's id, the address at which this one reaches it."""
@@ -127,5 +162,6 @@ class Mesh:
         return {peer: dst.partition("/")[2].rpartition(":")[0].strip("[]") for peer, dst in locators.items()}
 
     def close(self) -> None:
+        with contextlib.suppress(zenoh.ZError):  # a peer that is gone does not say goodbye
+            self._session.close()  # type: ignore[no-untyped-call]
         self._answering.shutdown(wait=False, cancel_futures=True)
-        self._session.close()  # type: ignore[no-untyped-call]

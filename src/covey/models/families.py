@@ -32,7 +32,7 @@ class Family:
 
 FAMILIES = {
     "llama": Family(splits_attention=True),
-    "qwen2": Family(splits_attention=True),
+    "qwen2": Family(),  # llama.cpp takes its queries to be as wide as the model
     "qwen3": Family(splits_attention=True),
     "qwen3moe": Family(splits_attention=True),
     "qwen3next": Family(recurrent_period=4, stage_needs=("full", "recurrent"), sums_at_ffn_out=True),

@@ -4,12 +4,13 @@ import os
 import queue
 import socket
 import threading
+import time
 
 import msgspec
 
 from covey.cluster.reports import RunnerReady, RunnerRunning, RunnerStatus
 from covey.hardware.host import peak_memory
-from covey.runner.protocol import LENGTH_BYTES, FromRunner, StatusChanged, ToRunner, frame
+from covey.runner.protocol import HEARTBEAT_SECONDS, LENGTH_BYTES, FromRunner, Heartbeat, StatusChanged, ToRunner, frame
 
 
 class Channel:
@@ -19,6 +20,12 @@ class Channel:
         self._status: RunnerStatus | None = None
         self.commands = queue.SimpleQueue[ToRunner]()
         threading.Thread(target=self._read, daemon=True).start()
+        threading.Thread(target=self._beat, daemon=True).start()
+
+    def _beat(self) -> None:
+        while True:
+            self.send(Heartbeat())
+            time.sleep(HEARTBEAT_SECONDS)
 
     def _read(self) -> None:
         """The kernel closes the node's end however the node dies. This thread runs even while llama.cpp computes."""

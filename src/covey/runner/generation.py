@@ -69,14 +69,15 @@ class Generation:
             return [self.finish("length", text)]
         if not text:
             return []
-        tokens, self._reported = self.tokens[self._reported :], len(self.tokens)
-        return [Text(text, tokens)]
+        reported, self._reported = self._reported, len(self.tokens)
+        return [Text(text, self.tokens[reported:], reported - self.prompt_length)]
 
     def finish(self, reason: FinishReason, text: str = "") -> Finished:
         self.is_over = True
         return Finished(
             reason,
             text + self._stops.flush(),
+            self._reported - self.prompt_length,
             prompt_tokens=self.prompt_length,
             completion_tokens=len(self.tokens) - self.prompt_length,
             prompt_seconds=self._first_token_at - self._started_at,

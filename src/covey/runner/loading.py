@@ -37,7 +37,15 @@ def choose_tuning(start: Start) -> Tuning:
     if allocation.offload.gpu_layers:
         return untuned(start)
     freedoms = (start.threads_are_free, allocation.plain_attention)
-    return tune(_paths(start.weights), start.instance.card, untuned(start), start.tuning_goal, *freedoms, folder)
+    return tune(
+        _paths(start.weights),
+        start.instance.card,
+        untuned(start),
+        start.tuning_goal,
+        *freedoms,
+        folder,
+        may_measure=not start.instance.is_replacement,
+    )
 
 
 def load_stage(start: Start, tuning: Tuning, channel: Channel, all_reduce: AllReduce | None = None) -> Stage:

@@ -5,7 +5,7 @@ from typing import NewType
 import msgspec
 from msgspec import Struct
 
-from covey.chat.reply import ReplyEvent
+from covey.chat.reply import Lost, ReplyEvent
 from covey.chat.request import ChatRequest
 from covey.cluster.instances import Assignment, Instance, NodeId
 from covey.cluster.reports import RunnerStatus
@@ -14,6 +14,7 @@ from covey.models.capacity import TuningGoal
 
 RequestId = NewType("RequestId", str)
 LENGTH_BYTES = 4
+HEARTBEAT_SECONDS = 1
 
 
 class Start(Struct, frozen=True, kw_only=True, tag=True):
@@ -57,11 +58,14 @@ class StatusChanged(Struct, frozen=True, tag=True):
     peak_memory: int
 
 
+class Heartbeat(Struct, frozen=True, tag=True): ...
+
+
 class Listening(Struct, frozen=True, tag=True):
     port: int
 
 
-Event = tuple[Ticket, ReplyEvent]
+Event = tuple[Ticket, ReplyEvent | Lost]
 
 
 class Events(Struct, frozen=True, tag=True):
@@ -69,7 +73,7 @@ class Events(Struct, frozen=True, tag=True):
 
 
 ToRunner = Start | Submit | Cancel
-FromRunner = StatusChanged | Listening | Events
+FromRunner = Heartbeat | StatusChanged | Listening | Events
 
 
 def frame(message: ToRunner | FromRunner) -> bytes:

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import logging
 import os
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,17 +16,29 @@ from covey.chat.reply import Finished
 from covey.cluster import reports
 from covey.cluster.instances import Assignment, Instance, NodeId
 from covey.config.settings import Settings
-from covey.control.routes import Routes
+from covey.control.routes import Check, Routes, marks_of
 from covey.control.view import ClusterView
 from covey.errors import CoveyError, Failure, Fault
 from covey.mesh.config import Credentials
 from covey.models.shard import Shard
-from covey.runner.protocol import Cancel, Event, Events, Listening, Start, StatusChanged, Submit, Ticket
+from covey.runner.prefix_cache import common_length
+from covey.runner.protocol import (
+    HEARTBEAT_SECONDS,
+    Cancel,
+    Event,
+    Events,
+    Listening,
+    Start,
+    StatusChanged,
+    Submit,
+    Ticket,
+)
 from covey.worker.fetching import Fetcher
 from covey.worker.process import RunnerProcess
 
 # How long a new instance's other nodes have to come into this node's view.
-_MEETING_SECONDS = 10
+_MEETING_SECONDS = 3
+_SILENT_BEATS, _STARTING_BEATS = 5, 60
 _log = logging.getLogger(__name__)
 
 
@@ -43,14 +55,17 @@ class Workshop:
 
 
 class Supervisor:
-    def __init__(self, instance: Instance, rank: int, workshop: Workshop) -> None:
-        self._instance, self._rank, self._workshop, self._view = instance, rank, workshop, workshop.view
-        self._assignment = instance.assignments[rank]
+    def __init__(self, instance: Instance, assignment: Assignment, workshop: Workshop) -> None:
+        self._instance, self._assignment, self._workshop, self._view = instance, assignment, workshop, workshop.view
+        self._rank = instance.assignments.index(assignment)
+        self._generation = self._view.state.records[instance.instance_id].generation
+        self._recent_marks = deque[list[int]](maxlen=instance.capacity.slots)
+        self._silent_beats, self._is_serving = 0, False
         self._tickets: set[Ticket] = set()
         self.process: RunnerProcess | None = None
 
     async def run(self) -> None:
-        """Returns once the instance is deleted and the process is gone."""
+        """Returns once the instance is deleted or placed again, and the process is gone."""
         runner_id = self._assignment.runner_id
         self._view.report(runners={**self._view.own.runners, runner_id: reports.RunnerReport()})
         try:
@@ -62,14 +77,34 @@ class Supervisor:
         finally:
             self._view.report(runners={key: each for key, each in self._view.own.runners.items() if key != runner_id})
 
-    def command(self, command: Submit | Cancel) -> None:
-        if self.process:
-            (self._tickets.add if isinstance(command, Submit) else self._tickets.discard)(command.ticket)
+    def command(self, command: Submit | Cancel | Check) -> bool:
+        """Whether the runner now has the request."""
+        if self.process and isinstance(command, Submit):
+            self._tickets.add(command.ticket)
+            self._remember(marks_of(command.request))
             self.process.send(command)
+        elif self.process and isinstance(command, Cancel):
+            self._tickets.discard(command.ticket)
+            self.process.send(command)
+        return self.process is not None and command.ticket in self._tickets
+
+    def familiarity(self, marks: list[int]) -> int:
+        return max((common_length(marks, seen) for seen in list(self._recent_marks)), default=0)
+
+    def _remember(self, marks: list[int]) -> None:
+        """As the prefix cache does, a conversation's next turn takes the place of its last."""
+        for seen in [seen for seen in self._recent_marks if marks[: len(seen)] == seen]:
+            self._recent_marks.remove(seen)
+        self._recent_marks.append(marks)
 
     @property
     def _is_wanted(self) -> bool:
-        return self._instance.instance_id in self._view.state.instances
+        record = self._view.state.records[self._instance.instance_id]
+        return (
+            record.generation == self._generation
+            and record.value is not None
+            and self._assignment in record.value.assignments
+        )
 
     def _update(self, **changes: Any) -> None:
         runners, runner_id = self._view.own.runners, self._assignment.runner_id
@@ -78,24 +113,31 @@ class Supervisor:
 
     async def _live(self) -> reports.RunnerFailed | None:
         self.process = process = await RunnerProcess.spawn()
-        serving, watching = asyncio.create_task(self._serve(process)), asyncio.create_task(self._watch())
+        duties = [asyncio.create_task(duty) for duty in (self._serve(process), self._watch(), self._take_pulse())]
         try:
-            done, _ = await asyncio.wait([serving, watching], return_when=asyncio.FIRST_COMPLETED)
-            if (failed := (serving if serving in done else watching).result()) is None:
+            done, _ = await asyncio.wait(duties, return_when=asyncio.FIRST_COMPLETED)
+            if (failed := next(duty for duty in duties if duty in done).result()) is None:
                 self._update(status=reports.RunnerShuttingDown())
             return failed
         finally:
-            serving.cancel()
-            watching.cancel()
+            for duty in duties:
+                duty.cancel()
             self.process = None
             await process.stop()
 
+    async def _take_pulse(self) -> reports.RunnerFailed | None:
+        """Counts beats and not seconds, since this node may have been asleep too."""
+        self._silent_beats = -_STARTING_BEATS
+        while self._silent_beats <= _SILENT_BEATS:
+            await asyncio.sleep(HEARTBEAT_SECONDS)
+            self._silent_beats += 1
+        return reports.RunnerFailed(Failure(Fault.UNAVAILABLE, f"The runner on {self._assignment.node_name} hung."))
+
     async def _watch(self) -> reports.RunnerFailed | None:
         """Ends when the instance is deleted, or when another of its parts fails."""
-        nodes = {each.node_id for each in self._instance.assignments}
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_MEETING_SECONDS):
-                while self._is_wanted and not nodes <= self._view.state.nodes.keys():
+                while self._is_wanted and self._view.state.lost_nodes(self._instance):
                     await self._view.changed()
         while self._is_wanted:
             if failure := self._view.state.failure(self._instance):
@@ -106,21 +148,34 @@ class Supervisor:
         return None
 
     async def _serve(self, process: RunnerProcess) -> reports.RunnerFailed | None:
+        listening = asyncio.create_task(self._listen(process))
+        preparing = asyncio.create_task(self._prepare())
         try:
-            process.send(await self._prepare())
+            await asyncio.wait([listening, preparing], return_when=asyncio.FIRST_COMPLETED)
+            if preparing.done():
+                process.send(preparing.result())
+            return await listening
         except CoveyError as error:
             return reports.RunnerFailed(error.failure)
         except Exception as error:
             _log.exception("Failed to prepare a shard")
             return reports.RunnerFailed(Failure(Fault.INTERNAL, f"Cannot prepare the model's shard: {error!r}"))
+        finally:
+            listening.cancel()
+            preparing.cancel()
+
+    async def _listen(self, process: RunnerProcess) -> reports.RunnerFailed:
         reported = None
         while message := await process.receive():
+            # Loading a library or a tokenizer can keep a healthy runner silent.
+            self._silent_beats = 0 if self._is_serving else -_STARTING_BEATS
             match message:
                 case Events(events):
                     self._forward(events)
                 case StatusChanged(reports.RunnerFailed(failure)):
                     reported = failure
                 case StatusChanged(status, peak_memory):
+                    self._is_serving = isinstance(status, reports.RunnerReady | reports.RunnerRunning)
                     self._update(status=status, peak_memory=peak_memory)
                 case Listening(port):
                     self._update(port=port)

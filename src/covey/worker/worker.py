@@ -1,37 +1,51 @@
-"""Starts a supervisor for each shard that the records give to this node."""
+"""Starts a supervisor for each shard that the records give to this node, and fetches the shards that come next."""
 
 import asyncio
+import logging
 from typing import Any, NoReturn
 
-from covey.cluster.instances import RunnerId
-from covey.control.routes import ForRunner
-from covey.errors import Failure, Fault
+from covey.chat.reply import Lost
+from covey.cluster.instances import Assignment, Instance, RunnerId
+from covey.control.routes import FAMILIARITY, ForRunner, Opening
 from covey.hardware.host import read_memory
-from covey.runner.protocol import Submit
+from covey.runner.protocol import Cancel
 from covey.worker.resources import ram_budget, resident_bytes
 from covey.worker.supervisor import Supervisor, Workshop
 
+_log = logging.getLogger(__name__)
+
 
 class Worker:
-    def __init__(self, workshop: Workshop, memory_limit: int | None) -> None:
-        self._workshop, self._view, self._memory_limit = workshop, workshop.view, memory_limit
+    def __init__(self, workshop: Workshop) -> None:
+        self._workshop, self._view = workshop, workshop.view
         self._supervisors: dict[RunnerId, Supervisor] = {}
+        self._prefetches: dict[RunnerId, asyncio.Task[None]] = {}
         workshop.routes.commands.listen(self._deliver)
+        workshop.routes.mesh.serve(FAMILIARITY, self._view.node_id, self._familiarity)
 
     async def run(self) -> NoReturn:
         async with asyncio.TaskGroup() as tasks:
             while True:
-                for instance in self._view.state.instances.values():
-                    for rank, assignment in enumerate(instance.assignments):
-                        if assignment.boot == self._view.own.boot and assignment.runner_id not in self._supervisors:
-                            self._supervisors[assignment.runner_id] = Supervisor(instance, rank, self._workshop)
-                            tasks.create_task(self._supervise(assignment.runner_id))
+                instances = self._view.state.instances.values()
+                for instance, own in self._own_parts(list(instances)):
+                    if own.runner_id not in self._supervisors:
+                        self._supervisors[own.runner_id] = Supervisor(instance, own, self._workshop)
+                        tasks.create_task(self._supervise(own.runner_id))
+                coming = self._own_parts([each.successor for each in instances if each.successor])
+                for instance, own in coming:
+                    if own.runner_id not in self._prefetches:
+                        self._prefetches[own.runner_id] = tasks.create_task(self._prefetch(instance, own))
+                for key in self._prefetches.keys() - {own.runner_id for _, own in coming}:
+                    self._prefetches.pop(key).cancel()
                 await self._view.changed()
 
     def observe(self) -> dict[str, Any]:
         memory = read_memory()
         held = resident_bytes(each.process.pid for each in self._supervisors.values() if each.process)
-        return {"memory": memory, "ram_budget": ram_budget(memory, held, self._memory_limit)}
+        return {"memory": memory, "ram_budget": ram_budget(memory, held, self._workshop.settings.memory_limit)}
+
+    def _own_parts(self, instances: list[Instance]) -> list[tuple[Instance, Assignment]]:
+        return [(each, part) for each in instances for part in each.assignments if part.boot == self._view.own.boot]
 
     async def _supervise(self, runner_id: RunnerId) -> None:
         try:
@@ -39,9 +53,21 @@ class Worker:
         finally:
             del self._supervisors[runner_id]
 
+    async def _prefetch(self, instance: Instance, own: Assignment) -> None:
+        try:
+            await self._workshop.fetcher.fetch(instance.card, own.shard, lambda download: None)
+            succeeded = True
+        except Exception as error:
+            _log.warning("Cannot fetch the next shard of %s: %s", instance.card.model_id, error)
+            succeeded = False
+        current = {key: done for key, done in self._view.own.prefetched.items() if key in self._prefetches}
+        self._view.report(prefetched=current | {own.runner_id: succeeded})
+
+    def _familiarity(self, opening: Opening) -> int:
+        supervisor = self._supervisors.get(opening.runner_id)
+        return supervisor.familiarity(opening.marks) if supervisor else 0
+
     def _deliver(self, message: ForRunner) -> None:
-        if supervisor := self._supervisors.get(message.runner_id):
-            supervisor.command(message.command)
-        elif isinstance(message.command, Submit):
-            ticket, gone = message.command.ticket, Failure(Fault.UNAVAILABLE, "The instance was deleted.")
-            self._workshop.routes.events.send(ticket.origin, [(ticket, gone)])
+        supervisor, ticket = self._supervisors.get(message.runner_id), message.command.ticket
+        if not (supervisor and supervisor.command(message.command)) and not isinstance(message.command, Cancel):
+            self._workshop.routes.events.send(ticket.origin, [(ticket, Lost())])

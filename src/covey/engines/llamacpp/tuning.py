@@ -88,14 +88,19 @@ def _fastest_of(rounds: int, trials: Sequence[Callable[[], object]]) -> np.ndarr
 
 
 def _measure(probe: _Probe, tuning: Tuning, goal: TuningGoal, threads_are_free: bool, plain_attention: bool) -> Tuning:
-    def better(other: Tuning, rounds: int, rows: int, gain: float) -> Tuning:
+    def ratios(other: Tuning, rounds: int, rows: int) -> Iterator[float]:
+        """The other's time against ours, round by round."""
         with probe.stages(tuning, other) as stages:
-            ours, theirs = _fastest_of(rounds, [partial(probe.chat, stage, rows) for stage in stages]) @ _MIX[goal]
-        return other if theirs < gain * ours else tuning
+            for _ in range(rounds):
+                ours, theirs = np.array([probe.chat(stage, rows) for stage in stages]) @ _MIX[goal]
+                yield theirs / ours
 
-    tuning = better(replace(tuning, repack=False), 3, 48, 1)
-    if plain_attention:
-        tuning = better(replace(tuning, flash_attention=False), 2, 192, _CLEAR_GAIN)
+    if np.median(list(ratios(unpacked := replace(tuning, repack=False), 5, 48))) < 1:
+        tuning = unpacked
+    # Without flash attention a full cache costs more than this short trial can show, so it must win every round.
+    plain = replace(tuning, flash_attention=False)
+    if plain_attention and all(ratio < _CLEAR_GAIN for ratio in ratios(plain, 5, 192)):
+        tuning = plain
     with probe.stages(tuning) as (stage,):
 
         def with_threads(threads: int) -> tuple[float, float, float]:
@@ -128,6 +133,7 @@ def tune(
     threads_are_free: bool,
     plain_attention: bool,
     folder: Path,
+    may_measure: bool = True,
 ) -> Tuning:
     """Gives `untuned` for a shard that is too small to be worth it, or from which no layers can be taken."""
     names = {path.name: path for path in weights}
@@ -135,14 +141,15 @@ def tune(
     if goal == "off" or (shard := _probe_shard(describe(card.model_id, card.source, checkpoint))) is None:
         return untuned
     plan = plan_shard(checkpoint, shard)[WEIGHTS_FILE]
-    shapes = sorted(piece.tensor for piece in plan.pieces.values())
+    shapes = card.quantization, sorted({piece.tensor.shape for piece in plan.pieces.values()})
     question = (FORMAT, read_identity(), llama_cpp.__version__, llama_cpp.llama_print_system_info(), shapes)
     digest = hashlib.sha256(repr((question, untuned, goal, threads_are_free, plain_attention)).encode()).hexdigest()
     path = folder / f"{digest[:16]}.json"
     try:
         return msgspec.json.decode(path.read_bytes(), type=_Remembered).tuning
     except (OSError, msgspec.DecodeError):
-        pass
+        if not may_measure:
+            return untuned
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder) as scratch:

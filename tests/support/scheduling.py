@@ -1,0 +1,49 @@
+"""Drives the real scheduler without a runner around it."""
+
+from collections import deque
+
+import numpy as np
+
+from covey.chat.request import ChatRequest, Sampling
+from covey.chat.tokenizer import ChatFormat
+from covey.engines.stage import Tuning
+from covey.runner.generation import Generation
+from covey.runner.protocol import Ticket
+
+# As on a GPU, where guesses are nearly free.
+EAGER = Tuning(best_rows=48, chunk_rows=16, costs=(1, 1, 1, 1, 1, 1))
+
+
+class NumberTokenizer:
+    format = ChatFormat(template=None, template_tokens={}, special_tokens={}, stop_tokens=frozenset())
+
+    def decoder(self):
+        return "{} ".format
+
+
+def generation(name, prompt, length, context=512, already_sent=(), temperature=0, **fields):
+    request = ChatRequest(messages=(), sampling=Sampling(temperature=temperature), max_tokens=length, **fields)
+    return Generation(Ticket(str(name), "node"), request, list(prompt), NumberTokenizer(), context, already_sent)
+
+
+class Driver:
+    def __init__(self, scheduler, compute, depth=1):
+        self.scheduler, self._compute, self._depth = scheduler, compute, depth
+        self._in_flight, self.events, self.batches = deque(), [], []
+
+    def step(self):
+        while len(self._in_flight) < self._depth and (batch := self.scheduler.choose()):
+            self._in_flight.append(batch)
+        if not self._in_flight:
+            assert self.scheduler.is_idle, "requests wait, and nothing runs"
+            return False
+        self.batches.append(batch := self._in_flight.popleft())
+        self.events += self.scheduler.record(batch, self._compute(batch.step, np.array(batch.tokens, np.int32)))
+        return True
+
+    def run(self, *generations):
+        for each in generations:
+            self.scheduler.submit(each)
+        while self.step():
+            pass
+        return [event for ticket, event in self.events if ticket == generations[-1].ticket][-1] if generations else None

@@ -1,0 +1,88 @@
+"""Cached prefixes, snapshots and guesses on llama.cpp, against reading the same tokens straight through."""
+
+import random
+from contextlib import contextmanager
+
+import numpy as np
+import pytest
+
+from covey.engines.stage import Span
+from covey.models.capacity import Capacity
+from covey.runner.scheduler import Scheduler, Traits
+from covey.runner.steps import Stepper
+from tests.support.ranks import tensor_split
+from tests.support.scheduling import EAGER, Driver, generation
+from tests.support.stages import row_errors
+from tests.support.tiny_models import FAMILIES
+
+# A small batch keeps the sliding-window cache small, so that its cells really are reused.
+CAPACITY = Capacity(context=1536, sequences=3, batch_rows=48)
+
+
+class Script:
+    """Stands in for the sampler: keeps the logits, and picks set tokens, so that near ties do not matter."""
+
+    margin = float("inf")
+
+    def __init__(self, tokens):
+        self._tokens, self.logits = iter(tokens), []
+
+    def sample(self, logits, history):
+        self.logits.append(logits.copy())
+        return next(self._tokens)
+
+
+def scripted(name, prompt, reply):
+    request = generation(name, prompt, len(reply), CAPACITY.context)
+    request.sampler = Script(reply)
+    return request
+
+
+def straight_through(stage, request):
+    stage.truncate(0, 0)
+    tokens, logits = np.array(request.tokens[:-1], np.int32), []
+    for start in range(0, len(tokens), 32):
+        rows = tokens[start : start + 32]
+        logits += list(stage.run([Span(0, start, len(rows), len(rows))], rows).copy())
+    return logits[request.prompt_length - 1 :]
+
+
+@contextmanager
+def pipeline(model):
+    with model.split(model.layers // 2, capacity=CAPACITY) as chain:
+        steppers = [Stepper(stage) for stage in chain.stages]
+        yield (lambda step, rows: steppers[1].run(step, steppers[0].run(step, rows))), 2
+
+
+@contextmanager
+def tensors(model):
+    with tensor_split(model, (1, 1), CAPACITY) as ranks:
+        yield ranks.step, 1
+
+
+@pytest.mark.parametrize("split", [pipeline, tensors])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_reused_and_guessed_tokens_give_the_plain_logits(tiny, family, split):
+    model, words = tiny(family), random.Random(0).choices(range(250), k=900)
+    system, question, quoted = words[:300], words[300:350], words[100:130]
+    with split(model) as (compute, stages), model.original(CAPACITY) as plain:
+        traits = Traits(stages, plain.rewinds, plain.takes_back)
+        assert (model.card.rewinds, plain.takes_back) == (plain.rewinds, family not in ("qwen35", "qwen3next"))
+        driver = Driver(Scheduler(CAPACITY, traits, EAGER), compute, depth=1 if stages == 1 else 3)
+
+        first = scripted("first", system + question, [*quoted[:18], 7, *quoted[19:], *words[400:410]])
+        finished = driver.run(first)
+        assert (finished.guessed_tokens > finished.accepted_guesses > 10) == plain.takes_back
+        next_turn = scripted("next turn", first.tokens + words[410:430], words[430:440])
+        assert driver.run(next_turn).cached_tokens == len(first.tokens) - 1
+        rewritten = scripted("rewritten", system + question[:-3] + words[440:500], words[500:510])
+        assert driver.run(rewritten).cached_tokens >= 342
+        others = [
+            scripted(name, system + words[name : name + 70], words[name : name + 20]) for name in (520, 600, 680, 760)
+        ]
+        driver.run(others[0])
+        assert driver.run(*others[1:]).cached_tokens >= 300
+
+        for request in (first, next_turn, rewritten, *others):
+            errors = row_errors(request.sampler.logits, straight_through(plain, request))
+            assert np.median(errors) < 0.03, request.ticket

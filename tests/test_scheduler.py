@@ -1,0 +1,229 @@
+"""The scheduler, prefix cache and speculation on a stage that checks every use of its cells."""
+
+import itertools
+import random
+import zlib
+from collections import defaultdict
+
+import numpy as np
+import pytest
+
+from covey.chat.reply import Text
+from covey.engines.stage import Tuning
+from covey.errors import Fault
+from covey.models.capacity import Capacity
+from covey.runner.draft import Draft
+from covey.runner.scheduler import MAX_WAITING, Scheduler, Traits
+from covey.runner.speculation import Pace
+from covey.runner.steps import Stepper
+from tests.support.scheduling import EAGER, Driver, generation
+
+VOCABULARY = 12
+
+
+def next_token(history):
+    """Depends on the whole history, and mostly repeats the token from five places back."""
+    digest = zlib.crc32(bytes(history))
+    return history[-5] if len(history) >= 5 and digest % 8 else digest // 8 % VOCABULARY
+
+
+def plain_reply(prompt, length):
+    tokens = list(prompt)
+    for _ in range(length):
+        tokens.append(next_token(tokens))
+    return tokens
+
+
+class CheckingStage:
+    def __init__(self, capacity, rewinds=True, takes_back=True, rule=next_token):
+        self.capacity, self.rewinds, self.takes_back, self._rule = capacity, rewinds, takes_back, rule
+        self.cells, self._ids = defaultdict(list), itertools.count()  # (id, token) for each position
+        self._states, self._last_spans = defaultdict(tuple), {}  # what the layers that cannot rewind have seen
+
+    @property
+    def used_cells(self):
+        return len({cell for cells in self.cells.values() for cell in cells})
+
+    def run(self, spans, rows):
+        assert len(rows) <= self.capacity.batch_rows
+        assert len({span.sequence for span in spans}) == len(spans)
+        tokens, chosen = iter(rows.tolist()), []
+        for span in spans:
+            cells = self.cells[span.sequence]
+            assert span.position == len(cells)
+            assert span.sequence < self.capacity.slots
+            assert self.rewinds or self._states[span.sequence] == tuple(token for _, token in cells)
+            cells += [(next(self._ids), next(tokens)) for _ in range(span.rows)]
+            history = self._states[span.sequence] = tuple(token for _, token in cells)
+            chosen += [self._rule(history[: len(history) - back]) for back in reversed(range(span.outputs))]
+        self._last_spans = {span.sequence: span for span in spans}
+        assert self.used_cells <= self.capacity.context
+        assert len(chosen) <= self.capacity.outputs
+        return np.eye(VOCABULARY, dtype=np.float32)[chosen] * 50
+
+    def truncate(self, sequence, length):
+        del self.cells[sequence][length:]
+        last = self._last_spans.get(sequence)
+        if length == 0 or (self.takes_back and last and length >= last.position):
+            self._states[sequence] = self._states[sequence][:length]
+
+    def copy(self, source, target, length):
+        assert not self.cells[target]
+        self.cells[target], self._states[target] = self.cells[source][:length], None
+
+    def save(self, sequence):
+        return self._states[sequence]
+
+    def restore(self, sequence, state):
+        self._states[sequence] = state
+
+
+def driver_for(capacity, stages=1, rewinds=True, takes_back=True, tuning=EAGER, draft=None):
+    stage = CheckingStage(capacity, rewinds, takes_back)
+    scheduler = Scheduler(capacity, Traits(stages, rewinds, takes_back), tuning, draft)
+    driver = Driver(scheduler, Stepper(stage).run, 1 if stages == 1 else stages + 1)
+    driver.stage = stage
+    return driver
+
+
+def noise(length, seed):
+    return random.Random(seed).choices(range(VOCABULARY), k=length)
+
+
+@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize(("rewinds", "takes_back"), [(True, True), (False, True), (False, False)])
+def test_any_traffic_gets_the_plain_replies_and_leaks_no_cell(seed, rewinds, takes_back):
+    chance = random.Random(seed)
+    capacity = Capacity(chance.choice([400, 700, 3000]), chance.choice([1, 3, 8]), spare_slots=chance.choice([0, 4]))
+    driver = driver_for(capacity, chance.choice([1, 2, 3]), rewinds, takes_back)
+    texts, expected, cancelled = [noise(70, 0)], {}, set()
+    for name in range(25):
+        earlier = chance.choice(texts)
+        prompt = earlier[: chance.choice([0, 50, len(earlier) - 3, len(earlier)])][:300] + noise(
+            chance.choice([1, 40]), name
+        )
+        length = min(chance.choice([1, 20, 20, 330]), capacity.context - len(prompt))
+        request = generation(name, prompt, length, capacity.context, uses_prefix_cache=chance.random() < 0.9)
+        texts.append(plain_reply(prompt, length))
+        expected[request] = texts[-1]
+        driver.scheduler.submit(request)
+        for _ in range(chance.choice([0, 0, 3, 60])):
+            driver.step()
+        if chance.random() < 0.2:
+            cancelled.add(victim := chance.choice(list(expected)))
+            driver.scheduler.cancel(victim.ticket)
+    driver.run()
+    for request, tokens in expected.items():
+        assert request.tokens == (tokens[: len(request.tokens)] if request in cancelled else tokens)
+    for edit in driver.scheduler.rest().step.edits:
+        if hasattr(edit, "length"):
+            driver.stage.truncate(edit.sequence, edit.length)
+    assert driver.stage.used_cells == driver.scheduler.cache.used_cells
+
+
+@pytest.mark.parametrize("rewinds", [True, False])
+def test_a_next_turn_and_a_shared_system_prompt_are_not_read_again(rewinds):
+    driver, system = driver_for(Capacity(4000, spare_slots=2), rewinds=rewinds, takes_back=rewinds), noise(300, 0)
+    first = generation(1, system + [0] * 50, 20)
+    assert driver.run(first).cached_tokens == 0
+    assert driver.run(generation(2, [*first.tokens, 1, 2], 5)).cached_tokens == 369
+    assert driver.run(generation(3, first.tokens[:346] + [1] * 20, 5)).cached_tokens == (346 if rewinds else 342)
+    driver.run(generation(4, system + [1] * 60, 5))
+    assert driver.run(generation(5, system + [2] * 60, 5)).cached_tokens == 300
+    assert driver.run(generation(6, system + [2] * 60, 5, uses_prefix_cache=False)).cached_tokens == 0
+
+
+def test_requests_that_share_a_prefix_run_together_in_a_pool_too_small_for_copies():
+    driver, system = driver_for(Capacity(1500, spare_slots=1)), noise(1000, 0)
+    driver.run(generation("first", system, 1, 1500))
+    driver.run(*(generation(name, [*system, name], 40, 1500, speculates=False) for name in range(8)))
+    assert max(len(batch.entries) for batch in driver.batches) == 8
+
+
+def test_streams_go_on_while_a_long_prompt_is_read_and_a_short_one_overtakes_it():
+    driver = driver_for(Capacity(8000))
+    stream, long, short = (
+        generation(n, noise(size, n), 300, 8000, speculates=False) for n, size in enumerate((5, 3000, 20))
+    )
+    driver.scheduler.submit(stream)
+    driver.step()
+    driver.scheduler.submit(long)
+    driver.scheduler.submit(short)
+    for _ in range(20):
+        driver.step()
+    assert (len(stream.tokens), len(long.tokens)) == (5 + 21, 3000)
+    assert len(short.tokens) > 30
+    assert max(len(batch.tokens) for batch in driver.batches) <= EAGER.chunk_rows + 2
+
+
+def test_a_pipeline_has_work_for_every_stage():
+    driver = driver_for(Capacity(8000), stages=3)
+    driver.scheduler.submit(generation("long", noise(900, 0), 1, 8000))
+    assert all(driver.scheduler.choose() for _ in range(4))
+    driver = driver_for(Capacity(8000), stages=2)
+    driver.run(*(generation(name, [name], 30, speculates=False) for name in range(8)))
+    assert {len(batch.entries) for batch in driver.batches[3:-3]} == {4}
+
+
+def test_the_queue_is_first_come_first_served_and_bounded():
+    driver = driver_for(Capacity(600, sequences=2))
+    requests = [generation(name, noise(400 if name == 1 else 9, name), 2, 600) for name in range(MAX_WAITING)]
+    requests[0] = generation(0, noise(300, 0), 2, 600)
+    for each in requests:
+        driver.scheduler.submit(each)
+    assert driver.scheduler.submit(generation("late", [1], 1))[0][1].fault == Fault.BUSY
+    driver.run()
+    started = dict.fromkeys(entry.seat.generation for batch in driver.batches for entry in batch.entries)
+    assert next(iter(started)) is requests[0]
+    assert requests[1] in list(started)[:3]
+    assert len(started) == MAX_WAITING
+
+
+def test_guessing_saves_batches_on_repeats_and_backs_off_on_noise():
+    driver = driver_for(Capacity(2000))
+    assert driver.run(generation(0, noise(20, 0), 300)).accepted_guesses > 100
+    assert len(driver.batches) < 200
+
+    driver = driver_for(Capacity(2000), tuning=Tuning())
+    driver.stage._rule = lambda history: zlib.crc32(bytes(history)) % VOCABULARY
+    assert driver.run(generation(0, noise(200, 0), 300)).guessed_tokens < 6
+
+
+@pytest.mark.parametrize("is_good", [True, False])
+def test_a_draft_model_is_used_while_it_helps(is_good):
+    def unpredictable(history):
+        return zlib.crc32(bytes(history)) % VOCABULARY
+
+    capacity = Capacity(2000)
+    draft = Draft(CheckingStage(capacity.for_draft(), rule=unpredictable if is_good else lambda history: 0), VOCABULARY)
+    driver, plain = driver_for(capacity, tuning=Tuning(), draft=draft), driver_for(capacity)
+    driver.stage._rule = plain.stage._rule = unpredictable
+    requests = [generation(0, noise(300, 0), 200, 2000, speculates=speculates) for speculates in (True, False)]
+    finished = driver.run(requests[0])
+    plain.run(requests[1])
+    assert requests[0].tokens == requests[1].tokens
+    assert finished.accepted_guesses > 150 if is_good else finished.guessed_tokens < 25
+
+
+def test_a_slow_link_makes_guesses_cheaper():
+    pace, chances = Pace(Tuning().costs), [0.5] * 8
+    assert pace.best_count(chances, 1) == 0
+    for rows in (1, 2, 4) * 20:
+        pace.observe(rows, 0.1 + 0.002 * rows)
+    assert pace.best_count(chances, 1) >= 2
+
+
+@pytest.mark.parametrize("sent", [0, 1, 17, 39])
+def test_a_resumed_reply_goes_on_as_it_would_have(sent):
+    def text_of(request):
+        driver = driver_for(Capacity(512))
+        driver.stage._rule = lambda history: zlib.crc32(bytes(history)) % VOCABULARY
+        last = driver.run(request)
+        return [event for _, event in driver.events if isinstance(event, Text)], last
+
+    options = {"temperature": 25, "stop": ("1 2 3 4 5 6",)}
+    whole, finished = text_of(generation(0, [1, 2], 60, **options))
+    passed_on = [token for event in whole[:sent] for token in event.tokens]
+    rest, resumed = text_of(generation(1, [1, 2], 60, already_sent=passed_on, **options))
+    assert whole[:sent] + rest == whole
+    assert (resumed.text, resumed.completion_tokens, resumed.prompt_tokens) == (finished.text, 60, 2)

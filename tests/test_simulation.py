@@ -1,0 +1,214 @@
+"""The real merge, election, planning and repair, through seeded crashes, partitions, lost messages and odd clocks.
+
+`pytest tests/test_simulation.py --long` runs many more seeds. Each test's name holds its seed.
+"""
+
+import heapq
+import itertools
+import random
+from collections import Counter
+
+import pytest
+from msgspec.structs import replace
+
+from covey.cluster.instances import Wish
+from covey.cluster.reconcile import Reconciler
+from covey.cluster.records import digest, merge, revise
+from covey.cluster.reports import NodeReport, RunnerFailed, RunnerIdle, RunnerReady, RunnerReport
+from covey.cluster.state import ClusterState
+from covey.errors import CoveyError, Failure, Fault
+from covey.hardware.devices import Cpu, Identity, Memory, Speed
+from covey.units import GIB, MIB
+from tests.support.cards import paper_card
+
+CARDS = [paper_card(8, size * MIB, model_id=f"acme/{size}", context_length=512) for size in (60, 250, 600)]
+CRASH = RunnerFailed(Failure(Fault.UNAVAILABLE, "It crashed."))
+
+
+class Node:
+    def __init__(self, world, name):
+        self.world, self.name, self.records = world, name, {}  # records outlast a crash
+        self.memory, self.speed = world.chance.choice([2, 4, 8]) * GIB, world.chance.choice([10e9, 20e9, 80e9])
+        self.start()
+
+    def start(self):
+        chance = self.world.chance
+        self.boot, self.is_up, self.reports, self.runners = self.world.new_id(), True, {}, {}
+        self.clock_offset, self.clock_rate = chance.uniform(-1e5, 1e5), chance.uniform(0.9, 1.1)
+        self.reconciler = Reconciler(self.world.new_id, idle_seconds=0)
+        self.report = self._observe({})
+
+    def _observe(self, prefetched):
+        return NodeReport(
+            node_id=self.name,
+            boot=self.boot,
+            mesh_id=self.boot,
+            mesh_host=None,
+            mesh_port=0,
+            name=self.name,
+            identity=Identity("chip", "system"),
+            memory=Memory(self.memory, self.memory),
+            cpu=Cpu(speed=Speed(self.speed, 2 * self.speed), machine=self.name),
+            ram_budget=self.memory,
+            ram_ceiling=self.memory,
+            members=tuple(sorted({self.name, *self.reports})),
+            runners=dict(self.runners),
+            prefetched=prefetched,
+            records_digest=digest(self.records),
+        )
+
+    @property
+    def state(self):
+        return ClusterState({**self.reports, self.name: self.report}, self.records)
+
+    def hear(self, report, records):
+        if self.world.links(self, sender := self.world.nodes[report.node_id]) and sender.boot == report.boot:
+            self.reports[report.node_id] = report
+            if report.records_digest != self.report.records_digest:
+                self.records = merge(self.records, records.values())
+
+    def write(self, changes):
+        state = self.state
+        self.records = merge(self.records, [revise(self.records, key, value, self.name) for key, value, _ in changes])
+        assert self.state.overcommitted <= state.overcommitted, "a coordinator gave out memory that it knew was taken"
+        self.world.writes += len(changes)
+
+    def tick(self):
+        world, chance = self.world, self.world.chance
+        # Liveliness notices a loss a little late.
+        is_noticed = {key: chance.random() < 0.6 for key in self.reports}
+        self.reports = {
+            key: each
+            for key, each in self.reports.items()
+            if not is_noticed[key] or (world.links(self, world.nodes[key]) and world.nodes[key].boot == each.boot)
+        }
+        state, runners, prefetched = self.state, {}, {}
+        for instance in state.instances.values():
+            for part in instance.assignments:
+                if part.boot == self.boot:
+                    last = self.runners.get(part.runner_id)
+                    is_dead = last and (
+                        last.status == CRASH or (last.status == RunnerReady() and state.failure(instance))
+                    )
+                    is_loaded = last and (last.status == RunnerReady() or not state.failure(instance))
+                    runners[part.runner_id] = RunnerReport(
+                        CRASH if is_dead else RunnerReady() if is_loaded else RunnerIdle()
+                    )
+            prefetched |= {
+                part.runner_id: True for part in (instance.successor or instance).assignments if part.boot == self.boot
+            }
+        self.runners = runners
+        self.report = self._observe(prefetched)
+        now, state = world.now * self.clock_rate + self.clock_offset, self.state
+        if state.coordinator == self.name:
+            self.write(self.reconciler.decide(state, now))
+        else:
+            self.reconciler.observe(state, now)
+        self.report = replace(self.report, records_digest=digest(self.records))
+        for other in world.nodes.values():
+            if other is not self and world.links(self, other) and chance.random() >= world.loss:
+                arrival = world.now + chance.uniform(0, world.most_delay)
+                heapq.heappush(world.mail, (arrival, next(world.counter), other, self.report, self.records))
+
+
+class World:
+    def __init__(self, seed, size):
+        self.chance, self.counter = random.Random(seed), itertools.count()
+        self.now, self.mail, self.sides, self.loss, self.most_delay, self.writes = 0, [], {}, 0.2, 2.5, 0
+        self.nodes = {f"n{index:02}": Node(self, f"n{index:02}") for index in range(size)}
+        self.placed, self.deleted = set(), set()
+
+    def new_id(self):
+        return f"id{next(self.counter)}"
+
+    def links(self, one, other):
+        return one.is_up and other.is_up and self.sides.get(one.name) == self.sides.get(other.name)
+
+    def tick(self):
+        self.now += 1
+        while self.mail and self.mail[0][0] <= self.now:
+            _, _, node, *message = heapq.heappop(self.mail)
+            node.hear(*message)
+        for node in self.chance.sample(list(self.nodes.values()), len(self.nodes)):
+            if node.is_up:
+                node.tick()
+
+    def disturb(self):
+        chance, node = self.chance, self.chance.choice(list(self.nodes.values()))
+        event = chance.choice(
+            ["crash", "restart", "restart", "runner", "partition", "heal", "place", "place", "delete"]
+        )
+        if event == "crash":
+            node.is_up = False
+        elif event == "restart" or not node.is_up:
+            node.start()
+        elif event == "runner" and node.runners:
+            node.runners[chance.choice(list(node.runners))] = RunnerReport(CRASH)
+        elif event in ("partition", "heal"):
+            self.sides = {name: chance.randrange(3) for name in self.nodes} if event == "partition" else {}
+        elif event == "delete" and node.state.instances:
+            self.deleted.add(key := chance.choice(list(node.state.instances)))
+            node.write([(key, None, "")])
+        elif event == "place":
+            coordinator = self.nodes[node.state.coordinator]
+            wish = Wish(sharding=chance.choice([None, "pipeline"]), min_nodes=chance.choice([1, 1, 2]))
+            try:
+                changes = coordinator.reconciler.place(coordinator.state, chance.choice(CARDS), wish, on_demand=False)
+            except CoveyError:
+                return
+            coordinator.write(changes)
+            self.placed.add(changes[-1].instance_id)
+
+
+def simulate(seed, size, steps):
+    world = World(seed, size)
+    for _ in range(steps):
+        for _ in range(world.chance.choice([0, 1, 2])):
+            world.disturb()
+        world.tick()
+
+    world.sides, world.loss, world.most_delay = {}, 0, 0.5
+    for node in world.nodes.values():
+        if not node.is_up:
+            node.start()
+    quiet_since, deadline = world.now, world.now + 400
+    while world.now < quiet_since + 8 or any(
+        each.crashes > 3 and node.state.failure(each) and not each.problem for each in node.state.instances.values()
+    ):
+        writes = world.writes
+        world.tick()
+        quiet_since = world.now if world.writes > writes else quiet_since
+        assert world.now < deadline, "the cluster does not come to rest"
+
+    states = [node.state for node in world.nodes.values()]
+    assert all(state.records == states[0].records and state.coordinator == "n00" for state in states)
+    state, given = states[0], Counter()
+    assert set(state.instances) == world.placed - world.deleted
+    for instance in state.instances.values():
+        assert state.is_ready(instance) or "does not fit" in instance.problem
+        for part in instance.assignments if state.is_ready(instance) else ():
+            given[part.node_id] += part.allocation.ram_bytes
+    for name, node in world.nodes.items():
+        assert given[name] <= node.memory
+        assert node.runners.keys() <= {part.runner_id for each in state.instances.values() for part in each.assignments}
+    return world
+
+
+def pytest_generate_tests(metafunc):
+    if "seed" in metafunc.fixturenames:
+        seeds = range(1000 if metafunc.config.getoption("long") else 26)
+        metafunc.parametrize("seed", seeds, ids="seed {}".format)
+
+
+def test_the_cluster_converges(seed):
+    size = 64 if seed % 25 == 24 else (2, 3, 3, 5, 9)[seed % 5]
+    simulate(seed, size, steps=30 if size == 64 else 80)
+
+
+def test_the_simulation_notices_a_merge_that_lets_deleted_things_return(monkeypatch):
+    monkeypatch.setattr(
+        "covey.cluster.records.Record.precedence", property(lambda record: (record.revision, record.author))
+    )
+    with pytest.raises(AssertionError):
+        for seed in range(30):
+            simulate(seed, 3, 80)

@@ -1,0 +1,175 @@
+"""Tensor splits, the prefix cache, drafts, admission, tuning and `covey bench`, on real nodes."""
+
+import json
+import socket
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+
+import openai
+import pytest
+
+from covey.engines.llamacpp import tuning
+from covey.engines.llamacpp.stage import LlamaStage
+from covey.engines.stage import Tuning
+from covey.hardware.devices import Offload
+from covey.mesh import wires
+from covey.mesh.keys import Authority
+from covey.models.shard import Shard
+from covey.runner.scheduler import MAX_WAITING
+from tests.support.nodes import KEY, assert_greedy, covey, eventually
+from tests.support.stages import CAPACITY, all_logits, row_errors
+from tests.support.tiny_models import widen_feed_forward, write_gguf
+
+TINY = "local/tiny"
+
+
+def test_a_tensor_split_answers_as_the_whole_model(pair):
+    node, prompt = pair.nodes[1], "A prompt long enough for its sums to travel in blocks. " * 12
+    instance = node.place(TINY, nodes=2, sharding="Tensor")
+    assert node.instance(instance).sharding == "tensor"
+    with ThreadPoolExecutor(4) as pool:
+        prompts = [prompt, "one", "two", "three"]
+        for text, reply in zip(
+            prompts, pool.map(lambda text: node.reply(TINY, text, max_tokens=40), prompts), strict=True
+        ):
+            assert_greedy(pair.models / "tiny.gguf", text, reply, 40)
+
+
+def test_three_ranks_where_the_heads_do_not_divide_and_a_refusal_that_names_the_counts(cluster):
+    write_gguf(cluster.models / "tiny.gguf", "llama")
+    write_gguf(cluster.models / "narrow.gguf", "llama", **widen_feed_forward(32))
+    node, _, _ = cluster.start(), cluster.start(), cluster.start()
+    node.place(TINY, nodes=3, sharding="Tensor")
+    assert_greedy(cluster.models / "tiny.gguf", "Hello", node.reply(TINY), 24)
+    refused = node.http.post("/place_instance", json={"model_id": "local/narrow", "sharding": "Tensor", "min_nodes": 3})
+    assert "over 2 to 2 nodes, not 3" in refused.json()["error"]["message"]
+
+
+def test_usage_reports_cached_tokens(pair):
+    node = pair.nodes[0]
+    node.place(TINY, nodes=2)
+    first = node.chat(TINY, "x" * 100)
+    history = [{"role": "user", "content": "x" * 100}, first.choices[0].message, {"role": "user", "content": "More"}]
+    assert first.usage.prompt_tokens_details.cached_tokens == 0
+    assert node.chat(TINY, messages=history).usage.prompt_tokens_details.cached_tokens == first.usage.total_tokens - 1
+
+
+def test_cached_prompts_give_way_to_new_ones(pair):
+    node = pair.nodes[0]
+    instance = node.place(TINY, nodes=2, context_length=2048)
+
+    def ask(letter):
+        return node.chat(TINY, letter * 1481, max_tokens=4).usage.total_tokens
+
+    assert [ask(letter) for letter in "abcdefghij"] == [1504] * 10
+    with ThreadPoolExecutor(3) as pool:
+        assert list(pool.map(ask, "klm")) == [1504] * 3
+    assert not any("InstanceMoved" in event and instance in str(event) for event in node.http.get("/events").json())
+
+
+def test_a_draft_model_changes_no_reply(pair):
+    node = pair.nodes[0]
+    node.place("local/slow", nodes=2, draft_model_id=TINY, context_length=512)
+    completion = node.chat("local/slow", max_tokens=60)
+    details = completion.usage.completion_tokens_details
+    assert details.accepted_prediction_tokens + details.rejected_prediction_tokens > 0
+    assert_greedy(pair.models / "slow.gguf", "Hello", completion.choices[0].message.content, 60)
+
+
+def test_a_full_queue_answers_429_and_the_runner_lives(cluster, pair):
+    cluster.models = pair.models
+    node = cluster.start("--max-concurrent", 1)
+    node.place("local/slow", context_length=60000)
+    (runner,) = node.runners()
+    with ExitStack() as streams:
+        for _ in range(1 + MAX_WAITING):
+            streams.enter_context(
+                node.chat("local/slow", stream=True, max_tokens=None, extra_body={"speculate": False})
+            )
+        with pytest.raises(openai.RateLimitError) as refusal:
+            node.chat("local/slow", stream=True)
+    assert refusal.value.response.headers["Retry-After"]
+    eventually(lambda: next(iter(node.state()["runners"].values())).get("RunnerReady"))
+    assert node.reply("local/slow", max_tokens=2)
+    assert node.runners() == [runner]
+
+
+def test_the_bench_route_ignores_the_end_and_the_cache(pair):
+    def ends_at_once(tensors):
+        tensors["output.weight"][262] = 50 * tensors["output.weight"][65]
+
+    write_gguf(pair.models / "brief.gguf", "llama", edit=ends_at_once)
+    node, body = (
+        pair.nodes[0],
+        {"model": "local/brief", "messages": [{"role": "user", "content": "Hello"}], "max_tokens": 99},
+    )
+    assert node.http.post("/v1/chat/completions", json=body).json()["usage"]["completion_tokens"] < 99
+    statistics = node.http.post("/bench/chat/completions", json=body).json()["generation_stats"]
+    assert (statistics["generation_tokens"], statistics["prefix_cache_hit"]) == (99, "none")
+    assert statistics["peak_memory_usage"]["inBytes"] > 10**7
+
+
+def test_bench_sweeps_every_placement(pair, tmp_path):
+    arguments = ("--pp", "40,81", "--tg", 5, "--concurrency", "1,3", "--repeat", 2, "--json", tmp_path / "out.json")
+    result = covey("bench", TINY, *arguments, "--home", pair.nodes[0].home)
+    results = json.loads((tmp_path / "out.json").read_text())["results"]
+    assert len(results) == len(result.stdout.splitlines()) - 1 == 12
+    assert {(each["nodes"], each["sharding"]) for each in results} == {(1, "pipeline"), (2, "pipeline"), (2, "tensor")}
+    assert {(each["prompt_tokens"], each["generation_tokens"], len(each["runs"])) for each in results} == {
+        (40, 5, 2),
+        (80, 5, 2),
+    }
+    assert not pair.nodes[0].state()["instances"]
+
+
+def test_tuning_is_remembered_and_changes_no_result(tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr(tuning, "PROBE_BYTES", 1)
+    model, loads = tiny("llama"), []
+    paths, load = list(model.files.paths.values()), tuning._Probe.stages
+    monkeypatch.setattr(tuning._Probe, "stages", lambda probe, *tried: loads.extend(tried) or load(probe, *tried))
+
+    def tune(goal, **options):
+        return tuning.tune(paths, model.card, Tuning(2, 2), goal, True, True, tmp_path / "tuning", **options)
+
+    assert tune("off") == tune("balanced", may_measure=False) == Tuning(2, 2)
+    assert not loads
+    chosen = tune("balanced")
+    assert {(each.repack, each.flash_attention is False) for each in loads} >= {
+        (True, False),
+        (False, False),
+        (chosen.repack, True),
+    }
+    loads.clear()
+    assert tune("balanced", may_measure=False) == chosen != Tuning(2, 2)
+    assert not loads
+
+    other = LlamaStage(paths, Shard(0, 6, 6), CAPACITY, Tuning(2, 2, repack=False, flash_attention=False), Offload())
+    with model.original() as plain:
+        assert row_errors(all_logits(other), all_logits(plain)).max() < 0.05
+    other.close()
+
+
+def test_wires_carry_large_messages_both_ways_at_once_and_refuse_outsiders():
+    ours, messages = Authority(KEY), [b"", b"x", bytes(range(256)) * 100_000, b"last"]
+    with socket.create_server(("127.0.0.1", 0)) as listener, ThreadPoolExecutor(2) as pool:
+        address, accepting = listener.getsockname(), pool.submit(wires.accept, listener, ours.issue(), ["friend"])
+        for credentials, greeting in (
+            (None, "friend"),
+            (Authority("x" * 16).issue(), "friend"),
+            (ours.issue(), "other"),
+        ):
+            with pytest.raises(OSError):
+                wires.dial(*address, credentials, greeting)
+        ends, together = [wires.dial(*address, ours.issue(), "friend"), *accepting.result()], threading.Barrier(2)
+
+        def talk(wire):
+            together.wait()
+            for message in messages:
+                wires.send(message, [wire], [wire])
+            return [wire.receive(0.001) for _ in messages]
+
+        assert list(pool.map(talk, ends)) == [messages, messages]
+        ends[0].socket.close()
+        with pytest.raises(wires.WireCut):
+            ends[1].receive()
