@@ -113,6 +113,7 @@ def write_report(results: Results, docs: Path) -> None:
         "Speculation, in tokens a second, and the prefix cache": _table(results["reuse"]),
         "The server's own time": _overhead(results),
         "Ten times the work, in seconds": _table(results["growth"], 2),
+        "Planning for 64 nodes": _table(results["planning"], 2),
         "Settings used": _markdown(["", "For prompts", "For decoding"], chosen),
     }
     text = "\n\n".join(f"### {title}\n\n{body}" for title, body in parts.items())

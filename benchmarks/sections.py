@@ -1,6 +1,7 @@
 """The experiments. Each gives, for every case and contestant, one figure from each interleaved round."""
 
 import itertools
+import random
 import time
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -9,6 +10,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from benchmarks import workloads
@@ -28,11 +30,19 @@ from benchmarks.slow_link import FAR, NEAR, slow_link
 from benchmarks.weights import tiny_model
 from benchmarks.workloads import ask, decode_rate, eight_stream_rate, filler, prompt_rate
 from covey.cli.client import NodeClient
+from covey.cluster.instances import NodeId, Wish
+from covey.cluster.offers import Link, Offer
+from covey.cluster.placement import plan, preview
 from covey.engines.llamacpp.stage import LlamaStage
 from covey.engines.stage import Span, Tuning
-from covey.hardware.devices import Offload
+from covey.hardware.devices import Cpu, Offload, Speed
 from covey.models.capacity import Capacity
+from covey.models.card import Layer, describe
+from covey.models.checkpoint import GgufCheckpoint
+from covey.models.files import LocalFiles
 from covey.models.shard import Shard
+from covey.models.source import HubOrigin, Selection, Source
+from covey.units import GIB
 
 ROUNDS = 5
 Figures = dict[str, dict[str, list[float]]]
@@ -141,7 +151,8 @@ def reuse(arena: Arena, earlier: Results) -> Figures:
             ("free writing", workloads.FREE_WRITING, 80),
         ):
             ask(server, [text], 1, is_natural=True)
-            figures[case] = _rounds({name: partial(rate, text, tokens, name == "with") for name in ("with", "without")})
+            trials = {name: partial(rate, text, tokens, name == "with") for name in ("with", "without")}
+            figures[case] = _rounds(trials, ROUNDS if case == "editing" else 2 * ROUNDS - 1)
 
         turns: list[str] = []
         seeds = itertools.count()
@@ -205,4 +216,30 @@ def growth(arena: Arena, earlier: Results) -> Figures:
     return figures
 
 
-SECTIONS = {section.__name__: section for section in (settings, loopback, delay, reuse, overhead, growth)}
+def planning(arena: Arena, earlier: Results) -> Figures:
+    """For 64 unlike nodes, and the real model or a described one that needs a score of them."""
+    files, chance = LocalFiles({"model": arena.model}), random.Random(0)
+    card = describe("paper/model", Source(HubOrigin("", ""), Selection(())), GgufCheckpoint(files, ["model"]))
+    large = msgspec.structs.replace(card, layers=(Layer(2 * GIB, kv_values=2048),) * 126, context_length=131072)
+    names = [NodeId(str(number)) for number in range(64)]
+
+    def offer() -> Offer:
+        speed, links = chance.uniform(20e9, 200e9), {name: Link(chance.uniform(1e-4, 3e-3)) for name in names}
+        return Offer(chance.randrange(8, 24) * GIB, cpu=Cpu(8, Speed(speed, 2 * speed)), links=links)
+
+    def seconds(job: Callable[[], object]) -> float:
+        started = time.perf_counter()
+        job()
+        return time.perf_counter() - started
+
+    offers = {name: offer() for name in names}
+    jobs: dict[str, Callable[[], object]] = {
+        "1 GB model, fastest plan": partial(plan, card, offers, Wish()),
+        "270 GB model, fastest plan": partial(plan, large, offers, Wish()),
+        "270 GB model, on all 64": partial(plan, large, offers, Wish(min_nodes=64)),
+        "270 GB model, all previews": lambda: list(preview(large, offers, Wish())),
+    }
+    return {"seconds": _rounds({name: partial(seconds, job) for name, job in jobs.items()})}
+
+
+SECTIONS = {section.__name__: section for section in (settings, loopback, delay, reuse, overhead, growth, planning)}

@@ -49,17 +49,18 @@ class Coordinator:
         )
 
     async def run(self) -> NoReturn:
-        view, arrived_at = self._view, time.monotonic()
+        view, acts_from = self._view, time.monotonic() + _MEETING_SECONDS
         while True:
             waited_from = time.monotonic()
             await view.changed(within=_TICK_SECONDS)
             await asyncio.sleep(_MIN_GAP_SECONDS)
             if (now := time.monotonic()) - waited_from > LEASE_MILLISECONDS / 1000:
-                arrived_at = now
+                acts_from = now + _MEETING_SECONDS
             async with self._deciding:
                 state = view.state
-                has_met = now > arrived_at + _MEETING_SECONDS or (len(state.nodes) > 1 and state.is_settled)
-                if state.instances and state.coordinator == view.node_id and has_met:
+                if len(state.nodes) > 1 and state.is_settled:
+                    acts_from = now
+                if state.instances and state.coordinator == view.node_id and now >= acts_from:
                     changes = await asyncio.to_thread(self._reconciler.decide, state, now)
                     # Written on top of what was decided on, so that a deletion in the meantime still wins.
                     self._write(changes, state.records)

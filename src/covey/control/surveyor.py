@@ -18,8 +18,8 @@ from covey.mesh.topics import Service
 from covey.units import MIB
 
 REPEAT_SECONDS = 600
-_SIZES = (MIB // 4, 4 * MIB)
-_LONG_ENOUGH_SECONDS = 0.05
+_SIZES = (MIB // 4, MIB, 4 * MIB)
+_LONG_ENOUGH_SECONDS = 0.1
 _TYPICAL_MESSAGE_BYTES = 1 << 16
 _SWALLOW = Service("swallow", bytes, bool)
 
