@@ -1,6 +1,7 @@
 import httpx2
 import pytest
 
+from covey.hardware.devices import Speed
 from tests.support.nodes import eventually
 from tests.support.tiny_models import write_gguf
 
@@ -98,3 +99,25 @@ def test_an_api_key_guards_all_but_health(cluster):
         allowed = http.get("/state", headers={"Authorization": "Bearer sesame", "Origin": "https://example.com"})
     assert (allowed.status_code, allowed.headers["access-control-allow-origin"]) == (200, "https://example.com")
     assert "sesame" not in node.log
+
+
+def test_deep_nesting_is_refused(pair):
+    def status(depth):
+        body = '{"model_id": "local/absent", "extra": ' + "[" * depth + "]" * depth + "}"
+        return pair.nodes[0].http.post("/place_instance", content=body).status_code
+
+    assert (status(150), status(250)) == (404, 422)
+
+
+def test_nodes_report_what_they_measured(pair):
+    def edges():
+        links = pair.nodes[0].state()["topology"]["connections"]
+        return [edge for sinks in links.values() for (edge,) in sinks.values() if edge["delaySeconds"]]
+
+    eventually(lambda: len(edges()) == 2)
+    assert all(edge["bytesPerSecond"] > 0 and edge["sinkMultiaddr"]["ip_address"] == "127.0.0.1" for edge in edges())
+    state = pair.nodes[0].state()
+    for node_id, offer in state["nodeOffers"].items():
+        assert 0 < offer["bytesPerSecond"] != Speed().bandwidth
+        assert 0 < offer["weightsPerSecond"] != Speed().weights_per_second
+        assert 0 < state["nodeDisk"][node_id]["available"]["inBytes"] <= state["nodeDisk"][node_id]["total"]["inBytes"]

@@ -44,14 +44,19 @@ def test_a_named_sharding_takes_the_fewest_nodes_that_fit():
     planned = plan(paper_card(), nodes(2, 16, 4), Wish(sharding="pipeline"))
     assert (depths(planned), planned.capacity.context) == ({"n1": 32}, 32768)
     assert len(plan(paper_card(), nodes(2, 16, 4), Wish(sharding="pipeline", min_nodes=2)).shards) == 2
-    assert len(plan(paper_card(tensor_split=DIVISIBLE), nodes(9, 9, 9), Wish(sharding="tensor")).shards) == 2
+    assert len(plan(paper_card(tensor_split=DIVISIBLE), nodes(9, 9, 9), Wish(sharding="tensor")).shards) == 1
+    assert layout(plan(paper_card(tensor_split=DIVISIBLE), nodes(3, 3, 3), Wish(sharding="tensor"))) == (
+        "tensor",
+        {"n0", "n1"},
+    )
 
 
 def test_shares_follow_speed_as_far_as_memory_allows():
     card, unequal = paper_card(context_length=512, tensor_split=DIVISIBLE), {"fast": cpu(16, 30), "slow": cpu(16, 10)}
     assert 24 <= depths(plan(card, unequal, Wish(sharding="pipeline", min_nodes=2)))["fast"] <= 28
     by_rank = {
-        each.node_id: each.shard.shares[each.shard.rank] for each in plan(card, unequal, Wish(sharding="tensor")).shards
+        each.node_id: each.shard.shares[each.shard.rank]
+        for each in plan(card, unequal, Wish(sharding="tensor", min_nodes=2)).shards
     }
     assert by_rank == {"fast": 3, "slow": 1}
     for sharding in ("pipeline", "tensor"):
@@ -109,7 +114,7 @@ def test_gpt_oss_120b_on_two_macs_and_on_one_small_card():
     assert "desktop" in layout(mixed)[1]
     assert mixed.tokens_per_second > planned.tokens_per_second
     with pytest.raises(CoveyError, match="same kind of processor"):
-        plan(card, {"one": mac, "desktop": desktop}, Wish(sharding="tensor"))
+        plan(card, {"one": mac, "desktop": desktop}, Wish(sharding="tensor", min_nodes=2))
 
 
 @pytest.mark.parametrize("family", ["gemma4", "qwen3next", "deepseek3"])

@@ -53,7 +53,12 @@ def test_an_instance_loaded_on_demand_unloads_after_the_idle_time(cluster, model
     node.place(TINY)
     assert len(node.reply(SLOW, max_tokens=500, extra_body={"speculate": False})) == 500
     eventually(lambda: loaded(node) == [TINY] and len(node.runners()) == 1)
-    assert node.reply(SLOW, max_tokens=1)
+    (gone,) = [
+        event["InstanceDeleted"]["instance_id"]
+        for event in node.http.get("/events").json()
+        if "InstanceDeleted" in event
+    ]
+    assert node.reply(SLOW, max_tokens=1, instance=gone)
 
 
 def test_previews_hold_what_their_labels_say_and_can_be_created_again_and_again(pair):

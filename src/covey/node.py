@@ -6,6 +6,7 @@ import logging
 import platform
 import secrets
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from urllib.parse import urlsplit
 
@@ -37,7 +38,7 @@ from covey.mesh.session import Mesh
 from covey.models.library import Library
 from covey.models.store import Store
 from covey.worker.fetching import Fetcher
-from covey.worker.resources import find_devices, ram_budget
+from covey.worker.resources import find_devices, keep_measuring, ram_budget
 from covey.worker.supervisor import Workshop
 from covey.worker.wakefulness import stay_awake
 from covey.worker.worker import Worker
@@ -121,6 +122,8 @@ async def run_node(
     settings: Settings, leave: asyncio.Event, stop: asyncio.Event, on_ready: Callable[[Address], object]
 ) -> None:
     """Until `stop` is set, or until `leave` is and the node's work has gone elsewhere."""
+    # Fetches hold a thread for minutes, and the default pool has few.
+    asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(64))
     home = Home(settings.home)
     key = settings.cluster_key or home.cluster_key()
     _check(settings, key is not None)
@@ -150,6 +153,7 @@ async def run_node(
             view.keep_reporting(lambda: {**worker.observe(), "vitals": vitals.read(), "addresses": own_addresses()}),
             *(part.run() for part in (worker, coordinator, history, Surveyor(mesh, view))),
             stay_awake(view),
+            *([] if settings.no_worker else [keep_measuring(view)]),
             _advise_when_alone(view),
             *([keep_company(mesh, view, home)] if key else []),
         ]

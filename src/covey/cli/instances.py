@@ -29,8 +29,6 @@ NodesOption = Annotated[int | None, typer.Option(min=1, metavar="N", help="Use e
 ShardingOption = Annotated[
     Sharding | None, typer.Option(case_sensitive=False, help="How to split the model. Default: the fastest way.")
 ]
-
-
 DraftOption = Annotated[
     str | None, typer.Option(metavar="MODEL", help="A small model that guesses ahead for this one.")
 ]
@@ -129,7 +127,7 @@ def find_or_place(
     body = {
         "model_id": model_id,
         "sharding": sharding.title() if sharding else "Fastest",
-        "min_nodes": nodes or 1,
+        "min_nodes": nodes or (2 if sharding == Sharding.TENSOR else 1),
         "max_nodes": nodes,
         "context_length": context,
         "draft_model_id": draft,
@@ -146,7 +144,11 @@ def _progress_of(part: Part, download: Json) -> tuple[float, str]:
         return done / total, f"fetching {format_size(done)} of {format_size(total)}, {progress['etaMs'] // 1000} s left"
     if part.status == "Loading":
         return part.details["layersLoaded"] / part.details["totalLayers"], "loading"
-    return (0.0, "starting") if part.status == "Idle" else (1.0, part.status.lower().replace("gup", "g up"))
+    return (
+        (0.0, "starting")
+        if part.status == "Idle"
+        else (1.0, "warming up" if part.status == "WarmingUp" else part.status.lower())
+    )
 
 
 def wait_until_ready(client: NodeClient, instance_id: str) -> Placed:

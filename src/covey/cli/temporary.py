@@ -4,9 +4,8 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -20,7 +19,6 @@ from covey.mesh.keys import generate_key
 from covey.worker.resources import ram_budget
 
 _JOIN_SECONDS, _DISCOVERY_SECONDS = 30, 3
-_PRIVATE_API = {"host": "127.0.0.1", "port": 0, "mesh_port": 0}
 
 
 @contextmanager
@@ -43,10 +41,12 @@ def _address(process: "subprocess.Popen[str]") -> Address:
 
 
 def _wait_for_nodes(client: NodeClient, count: int, seconds: float) -> bool:
+    """Until they have also measured their links, which the planner needs."""
     deadline = time.monotonic() + seconds
     while True:
         links = client.state()["topology"]["connections"]
-        if len(links) >= count and all(len(sinks) == len(links) - 1 for sinks in links.values()):
+        measured = [edge for sinks in links.values() for (edge,) in sinks.values() if edge["delaySeconds"] is not None]
+        if len(links) >= count and len(measured) == len(links) * (len(links) - 1):
             return True
         if time.monotonic() > deadline:
             return False
@@ -54,30 +54,41 @@ def _wait_for_nodes(client: NodeClient, count: int, seconds: float) -> bool:
 
 
 @contextmanager
-def local_cluster(settings: Settings, count: int) -> Iterator[NodeClient]:
-    """Nodes on loopback that share this machine evenly, and share its store so that nothing is fetched twice."""
+def _guests(settings: Settings) -> Iterator[Callable[..., "subprocess.Popen[str]"]]:
+    """Starts nodes in throwaway homes. They share the user's store, so that nothing is fetched twice."""
     linked = Home(settings.home).linked_models
     shared = {
-        **_PRIVATE_API,
+        "host": "127.0.0.1",
+        "port": 0,
+        "mesh_port": 0,
         "api_key": generate_key(),
+        "store": settings.store_folder,
+        "models_dir": [*settings.models_dir, *([linked] if linked.is_dir() else [])],
+    }
+    with ExitStack() as stack:
+
+        def start(**own: Any) -> "subprocess.Popen[str]":
+            home = stack.enter_context(tempfile.TemporaryDirectory(prefix="covey-"))
+            return stack.enter_context(_guest(settings, shared | own | {"home": home}))
+
+        yield start
+
+
+@contextmanager
+def _local_cluster(settings: Settings, count: int) -> Iterator[NodeClient]:
+    """Nodes on loopback that share this machine evenly."""
+    alike = {
         "cluster_key": generate_key(),
         "mesh_host": "127.0.0.1",
         "no_discovery": True,
         "no_worker": False,
-        "store": settings.store_folder,
-        "models_dir": [*settings.models_dir, *([linked] if linked.is_dir() else [])],
         "threads": settings.threads or max(1, default_threads() // count),
         "memory_limit": f"{settings.memory_limit or ram_budget(read_memory(), 0, None) // count}B",
     }
-    with ExitStack() as stack:
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="covey-")))
-
-        def start(number: int, peers: list[str]) -> "subprocess.Popen[str]":
-            own = {"home": folder / str(number), "name": f"local-{number}", "peer": peers}
-            return stack.enter_context(_guest(settings, shared | own))
-
-        first = _address(start(1, []))
-        for process in [start(number, [f"127.0.0.1:{first.mesh_port}"]) for number in range(2, count + 1)]:
+    with _guests(settings) as start:
+        first = _address(start(**alike, name="local-1", peer=[]))
+        peer = [f"127.0.0.1:{first.mesh_port}"]
+        for process in [start(**alike, name=f"local-{number}", peer=peer) for number in range(2, count + 1)]:
             _address(process)
         client = NodeClient(first.url, first.api_key)
         if not _wait_for_nodes(client, count, _JOIN_SECONDS):
@@ -93,16 +104,15 @@ def node_for_the_occasion(
     if local_nodes:
         if nodes not in (None, local_nodes):
             raise CoveyError("--local-nodes uses all the nodes that it starts. Leave --nodes out.")
-        with local_cluster(settings, local_nodes) as client:
+        with _local_cluster(settings, local_nodes) as client:
             yield client, True
     elif running := running_node(settings):
         yield running, False
     else:
-        with _guest(settings, _PRIVATE_API) as process:
-            address = _address(process)
+        key = settings.cluster_key or Home(settings.home).cluster_key()
+        with _guests(settings) as start:
+            address = _address(start(cluster_key=key))
             client = NodeClient(address.url, address.api_key)
-            if settings.peer or (
-                not settings.no_discovery and (settings.cluster_key or Home(settings.home).cluster_key())
-            ):
+            if settings.peer or (key and not settings.no_discovery):
                 _wait_for_nodes(client, nodes or 2, _DISCOVERY_SECONDS)
             yield client, True

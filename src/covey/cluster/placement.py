@@ -156,11 +156,12 @@ def _node_counts(card: ModelCard, available: int, wish: Wish, sharding: Sharding
 
 
 def _choose(planner: _Planner, card: ModelCard, available: int, wish: Wish) -> _Option | None:
+    if wish.sharding == "tensor" and wish.min_nodes == 1:  # split over one node, a model is simply whole
+        whole = planner.best_on("pipeline", 1)
+        if whole or min(available, wish.max_nodes or available) == 1:
+            return whole
     if wish.sharding:
-        # Split over one node, a model is simply whole.
-        is_alone = wish.sharding == "tensor" and min(available, wish.max_nodes or available) == 1
-        sharding = "pipeline" if is_alone else wish.sharding
-        return next(planner.fitting(sharding, _node_counts(card, available, wish, sharding)), None)
+        return next(planner.fitting(wish.sharding, _node_counts(card, available, wish, wish.sharding)), None)
     options = planner.fitting("pipeline", _node_counts(card, available, wish, "pipeline"))
     found = [option for _, option in zip(range(1 + _EXTRA_STAGES), options, strict=False)]
     with contextlib.suppress(CoveyError):

@@ -15,8 +15,8 @@ from covey.models.shard import Shard
 
 _TOKEN_SECONDS = 0.0006  # scheduling, sampling and streaming
 _LAYER_SECONDS = 0.00003  # the small operations between a layer's matrices
-# Besides the link: stopping the graph, and waiting for whichever rank was slower this time.
-_SUM_SECONDS = 0.0001
+_SUM_SECONDS = 0.0001  # besides the link: stopping the graph, encrypting and adding
+_STRAGGLING = 1.2  # at every sum, the ranks wait for whichever was slowest this time
 
 
 def seconds_per_byte(card: ModelCard, speed: Speed) -> float:
@@ -62,4 +62,4 @@ def token_seconds(footprint: Footprint, parts: Sequence[tuple[NodeId, Shard]], o
     others = len(parts) - 1
     exchange = others * _SUM_SECONDS + max(hop(*pair, others) for pair in permutations(nodes, 2))
     exchanges = len(card.layers) * (1 + card.tensor_split.divides_attention(len(parts))) + 2
-    return fixed + max(times) * _crowding([offers[node] for node in nodes]) + exchanges * exchange
+    return fixed + max(times) * _STRAGGLING * _crowding([offers[node] for node in nodes]) + exchanges * exchange

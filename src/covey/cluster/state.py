@@ -12,7 +12,7 @@ from covey.cluster.offers import Offer
 from covey.cluster.records import Records
 from covey.cluster.reports import NodeReport, RunnerFailed, RunnerReady, RunnerReport, RunnerRunning, Stranger
 from covey.errors import CoveyError, Failure, Fault
-from covey.hardware.devices import Cpu
+from covey.hardware.devices import Cpu, Speed
 
 _MOST_CRASHES = 4
 
@@ -120,15 +120,17 @@ class ClusterState:
         return offers
 
     def _steadied(self, node: NodeReport) -> Cpu:
-        """Noise only ever slows a measurement down. So like processors take the best figures of any that is near."""
+        """Like processors whose measurements differ by no more than noise would get unequal shares for nothing."""
 
         def is_near(other: NodeReport) -> bool:
             limit = 2.2 if other.cpu.machine == node.cpu.machine else 1.3
             is_alike = (other.identity.chip, other.cpu.threads) == (node.identity.chip, node.cpu.threads)
-            return is_alike and other.cpu.speed.weights_per_second < limit * node.cpu.speed.weights_per_second
+            return (
+                is_alike and 1 / limit < other.cpu.speed.weights_per_second / node.cpu.speed.weights_per_second < limit
+            )
 
         speeds = [other.cpu.speed for other in self.nodes.values() if is_near(other)]
-        return replace(node.cpu, speed=max(speeds, key=lambda speed: speed.weights_per_second))
+        return replace(node.cpu, speed=Speed.median(speeds))
 
     def working_instances(self) -> list[Instance]:
         """Those that are loaded or on their way, the loaded ones first."""

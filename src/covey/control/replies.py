@@ -86,15 +86,11 @@ class Replies:
         try:
             request = None
             while not reply.is_complete:
-                copies = [self._view.state.instance(wanted)] if wanted else await self._placer.instances_for(model_id)
-                if reply.instance and reply.tokens:  # another model's tokens would mean something else
-                    copies = [each for each in copies if each.card.source == reply.instance.card.source] or [
-                        reply.instance
-                    ]
+                copies = await self._copies(reply, model_id, wanted)
                 request = request or build(copies[0].card)
                 key = (await self._choose(copies, request)).instance_id
                 with self._counted(key):
-                    if instance := await self._when_ready(reply, key, may_switch=wanted is None and len(copies) > 1):
+                    if instance := await self._when_ready(reply, key, may_switch=len(copies) > 1):
                         await self._run(reply, instance, request)
                 await asyncio.sleep(0.01)
         except CoveyError as error:
@@ -102,6 +98,17 @@ class Replies:
         except Exception as error:
             _log.exception("Failed to route a request")
             reply.events.put_nowait(Failure(Fault.INTERNAL, f"The node failed: {error!r}"))
+
+    async def _copies(self, reply: Reply, model_id: str, wanted: InstanceId | None) -> list[Instance]:
+        state = self._view.state
+        if wanted and not (wanted in state.records and state.records[wanted].gave_way):
+            return [state.instance(wanted)]
+        copies = await self._placer.instances_for(model_id)
+        if reply.instance and reply.tokens:  # to other weights, the tokens so far might mean something else
+            copies = [each for each in copies if each.card.source.key == reply.instance.card.source.key]
+        if not copies:
+            raise CoveyError(f"{model_id} changed in the middle of the reply.", Fault.UNAVAILABLE)
+        return copies
 
     async def _choose(self, copies: list[Instance], request: ChatRequest) -> Instance:
         """Of the ready copies with a free seat, the one that has seen most of this chat, or else the least loaded."""

@@ -1,5 +1,8 @@
 """Plain descriptions of a machine, and of how a shard is spread over its devices."""
 
+from collections.abc import Collection
+from statistics import median
+
 from msgspec import Struct
 
 
@@ -28,6 +31,10 @@ class Speed(Struct, frozen=True):
 
     bandwidth: float = 10e9  # bytes of weights read each second
     weights_per_second: float = 20e9  # multiplied by one row
+
+    @classmethod
+    def median(cls, speeds: Collection["Speed"]) -> "Speed":
+        return cls(median(each.bandwidth for each in speeds), median(each.weights_per_second for each in speeds))
 
 
 class Cpu(Struct, frozen=True):

@@ -2,6 +2,7 @@
 
 import os
 import queue
+import signal
 import sys
 import traceback
 from collections.abc import Callable
@@ -81,6 +82,7 @@ def _serve_tensors(start: Start, channel: Channel, links: Links) -> NoReturn:
 
 
 def main() -> NoReturn:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the node, which then ends its runners
     channel = Channel(int(sys.argv[1]))
     start = channel.commands.get()
     assert isinstance(start, Start)

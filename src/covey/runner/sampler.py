@@ -20,12 +20,12 @@ def uniform(seed: int, position: int) -> float:
     return (int.from_bytes(digest) >> 11) / (1 << 53)
 
 
-def _likeliest(logits: NDArray[np.float32], count: int) -> NDArray[np.intp]:
-    """The top `count` token ids, in id order."""
+def _likeliest(logits: NDArray[np.float32], count: int, least: float) -> NDArray[np.intp]:
+    """The top `count` token ids with a logit of at least `least`, in id order."""
     # The maxima of `count` or more blocks bound the answer from below, and cost far less than selecting from all.
     blocks = min(len(logits), 4 * count)
     maxima = logits[: len(logits) // blocks * blocks].reshape(blocks, -1).max(axis=1)
-    tokens = np.flatnonzero(logits >= np.sort(maxima)[-count])
+    tokens = np.flatnonzero(logits >= max(least, np.sort(maxima)[-count]))
     return np.sort(tokens[np.argsort(-logits[tokens], kind="stable")[:count]])
 
 
@@ -34,7 +34,7 @@ def candidates(logits: NDArray[np.float32], sampling: Sampling) -> tuple[NDArray
     top, temperature = logits.max(), sampling.temperature
     whole_mass = None
     if 0 < sampling.top_k < len(logits):
-        tokens = _likeliest(logits, sampling.top_k)
+        tokens = _likeliest(logits, sampling.top_k, top + temperature * math.log(_NEGLIGIBLE))
     else:
         floor = max(sampling.min_p, _NEGLIGIBLE)
         if sampling.top_p < 1:

@@ -2,17 +2,21 @@
 
 import asyncio
 import contextlib
+import itertools
 import logging
 import sys
+from collections import deque
 from collections.abc import Iterable
 
 import msgspec
 import psutil
 
+from covey.control.view import ClusterView
 from covey.hardware.devices import Cpu, Gpu, Memory, Speed
 from covey.hardware.host import machine_and_cores
 from covey.units import GIB
 
+_SOON_SECONDS, _REPEAT_SECONDS, _KEPT_MEASUREMENTS = 15, 600, 9
 _log = logging.getLogger(__name__)
 
 
@@ -26,6 +30,18 @@ async def find_devices(threads: int) -> tuple[Cpu, tuple[Gpu, ...]]:
         listing = b"[{}, []]"
     speed, gpus = msgspec.json.decode(listing, type=tuple[Speed, tuple[Gpu, ...]])
     return Cpu(threads, speed, *machine_and_cores()), gpus
+
+
+async def keep_measuring(view: ClusterView) -> None:
+    """One short measurement can be far out, so an idle node repeats it and reports the median."""
+    speeds = deque([view.own.cpu.speed], maxlen=_KEPT_MEASUREMENTS)
+    for seconds in itertools.chain([_SOON_SECONDS] * 4, itertools.repeat(_REPEAT_SECONDS)):
+        await asyncio.sleep(seconds)
+        if not view.own.runners:
+            cpu, gpus = await find_devices(view.own.cpu.threads)
+            if not view.own.runners and cpu.speed != Speed():
+                speeds.append(cpu.speed)
+                view.report(cpu=msgspec.structs.replace(cpu, speed=Speed.median(speeds)), gpus=gpus)
 
 
 def resident_bytes(pids: Iterable[int]) -> int:

@@ -79,11 +79,11 @@ class Supervisor:
 
     def command(self, command: Submit | Cancel | Check) -> bool:
         """Whether the runner now has the request."""
-        if self.process and isinstance(command, Submit):
+        if self.process and self._is_serving and isinstance(command, Submit):
             self._tickets.add(command.ticket)
             self._remember(marks_of(command.request))
             self.process.send(command)
-        elif self.process and isinstance(command, Cancel):
+        elif self.process and isinstance(command, Cancel) and command.ticket in self._tickets:
             self._tickets.discard(command.ticket)
             self.process.send(command)
         return self.process is not None and command.ticket in self._tickets

@@ -1,6 +1,7 @@
 """Measures a device by timing ggml's own kernels on it, with one row against weights too large for any cache."""
 
 import ctypes
+import statistics
 import time
 
 from covey.engines.llamacpp.native import function
@@ -8,7 +9,7 @@ from covey.hardware.devices import Speed
 from covey.models.ggml_types import F32, TYPES, GgmlType, Tensor
 from covey.units import MIB
 
-_WIDTH, _WEIGHT_BYTES, _ROUNDS = 2048, 96 * MIB, 5
+_WIDTH, _WEIGHT_BYTES, _ROUNDS = 2048, 96 * MIB, 9
 _pointer, _count = ctypes.c_void_p, ctypes.c_int64
 
 
@@ -46,7 +47,7 @@ def _weights_per_second(backend: int, ggml_type: GgmlType) -> float | None:
             times.append(time.perf_counter() - started)
         _free(buffer)
     _close_context(context)
-    return rows * _WIDTH / min(times) if times else None
+    return rows * _WIDTH / statistics.median(times) if times else None
 
 
 def measure(device: int, cpu_threads: int | None = None) -> Speed:

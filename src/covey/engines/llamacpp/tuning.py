@@ -1,7 +1,7 @@
 """Chooses llama.cpp's CPU settings by timing a few of a shard's own layers, and remembers the choice."""
 
 import hashlib
-import tempfile
+import shutil
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
@@ -11,6 +11,7 @@ from pathlib import Path
 import llama_cpp
 import msgspec
 import numpy as np
+from filelock import FileLock
 from msgspec.structs import replace
 
 from covey.engines.llamacpp.stage import LlamaStage
@@ -39,6 +40,13 @@ _CLEAR_GAIN = 0.95  # what a change must reach to count as more than noise
 class _Remembered(msgspec.Struct):
     format: int
     tuning: Tuning
+
+
+def _recall(path: Path) -> Tuning | None:
+    try:
+        return msgspec.json.decode(path.read_bytes(), type=_Remembered).tuning
+    except (OSError, msgspec.DecodeError):
+        return None
 
 
 def _probe_shard(card: ModelCard) -> Shard | None:
@@ -144,19 +152,20 @@ def tune(
     shapes = card.quantization, sorted({piece.tensor.shape for piece in plan.pieces.values()})
     question = (FORMAT, read_identity(), llama_cpp.__version__, llama_cpp.llama_print_system_info(), shapes)
     digest = hashlib.sha256(repr((question, untuned, goal, threads_are_free, plain_attention)).encode()).hexdigest()
-    path = folder / f"{digest[:16]}.json"
-    try:
-        return msgspec.json.decode(path.read_bytes(), type=_Remembered).tuning
-    except (OSError, msgspec.DecodeError):
-        if not may_measure:
-            return untuned
+    path, scratch = folder / f"{digest[:16]}.json", folder / "probe"
+    if not may_measure:
+        return _recall(path) or untuned
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder) as scratch:
-            ShardWriter(checkpoint, {}, lambda done, total: None).write(Path(scratch), {WEIGHTS_FILE: plan})
-            probe = _Probe(Path(scratch) / WEIGHTS_FILE, shard, checkpoint.hyper.width)
+        with FileLock(folder / "lock"), ExitStack() as cleanup:  # runners on one machine would disturb each other
+            if tuning := _recall(path):
+                return tuning
+            scratch.mkdir(exist_ok=True)  # a runner that was killed leaves it behind
+            cleanup.callback(shutil.rmtree, scratch)
+            ShardWriter(checkpoint, {}, lambda done, total: None).write(scratch, {WEIGHTS_FILE: plan})
+            probe = _Probe(scratch / WEIGHTS_FILE, shard, checkpoint.hyper.width)
             tuning = _measure(probe, untuned, goal, threads_are_free, plain_attention)
-        path.write_bytes(msgspec.json.encode(_Remembered(FORMAT, tuning)))
+            path.write_bytes(msgspec.json.encode(_Remembered(FORMAT, tuning)))
+            return tuning
     except OSError:  # a full or read-only disk must not keep a model from loading
         return untuned
-    return tuning
