@@ -61,7 +61,8 @@ def _targets(results: Results) -> str:
             top, bottom = (max((case[name] for name in names), key=median) for names in (ours, theirs))
             ratios = [one / other for one, other in zip(top, bottom, strict=True)]
             is_met = median(ratios) >= goal if sign == "≥" else median(ratios) <= goal
-            rows.append([title, _spread(ratios, 2), f"{sign} {goal}", "met" if is_met else "**missed**"])
+            digits = 2 if is_met or round(median(ratios), 2) != goal else 3
+            rows.append([title, _spread(ratios, digits), f"{sign} {goal}", "met" if is_met else "**missed**"])
     return _markdown(["Ratio", "Measured", "Goal", ""], rows)
 
 

@@ -41,6 +41,11 @@ def test_run_splits_a_file_over_local_nodes_and_says_where(tmp_path):
     assert re.fullmatch(summary, result.stderr.splitlines()[-1])
 
 
+def test_a_terminal_that_cannot_show_a_character_still_gets_the_reply(tmp_path):
+    model = write_scripted(tmp_path / "model.gguf", "Hello", "Où?")
+    assert covey("run", model, "Hello", *GREEDY, env=os.environ | {"PYTHONIOENCODING": "ascii"}).stdout == "O??\n"
+
+
 def test_run_without_a_prompt_is_a_chat_that_remembers(tmp_path):
     model = write_checkpoint(tmp_path / "checkpoint")
     result = covey("run", f"{model}:f16", *GREEDY, input="Hello\n\nAgain\n")

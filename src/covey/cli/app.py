@@ -41,6 +41,7 @@ def _root(
 
 
 def main() -> None:
+    sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
     try:
         app(prog_name="covey")
     except (CoveyError, OSError) as error:

@@ -127,7 +127,7 @@ def _from_file(path: Path) -> _Sourced:
         raise CoveyError(f"{path} is not UTF-8 text. Save it again as UTF-8.") from error
     except (OSError, tomllib.TOMLDecodeError) as error:
         raise CoveyError(f"Cannot read {path}: {error}.") from error
-    if (version := table.pop("version", CONFIG_VERSION)) != CONFIG_VERSION:
+    if str(version := table.pop("version", CONFIG_VERSION)) != str(CONFIG_VERSION):
         raise CoveyError(f"{path} has version {version!r}, and this covey reads version {CONFIG_VERSION}.")
 
     found: _Sourced = {}
