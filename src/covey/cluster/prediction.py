@@ -13,6 +13,7 @@ from covey.hardware.devices import Speed
 from covey.models.card import ModelCard
 from covey.models.shard import Shard
 
+_EFFICIENCY = 0.82  # of a whole model, against the one large matrix on which devices are measured
 _TOKEN_SECONDS = 0.0006  # scheduling, sampling and streaming
 _LAYER_SECONDS = 0.00003  # the small operations between a layer's matrices
 _SUM_SECONDS = 0.0001  # besides the link: stopping the graph, encrypting and adding
@@ -21,7 +22,7 @@ _STRAGGLING = 1.2  # at every sum, the ranks wait for whichever was slowest this
 
 def seconds_per_byte(card: ModelCard, speed: Speed) -> float:
     """A weight is both read and multiplied, and the slower of the two sets the pace."""
-    return max(1 / speed.bandwidth, card.parameters / card.stored_bytes / speed.weights_per_second)
+    return max(1 / speed.bandwidth, card.parameters / card.stored_bytes / speed.weights_per_second) / _EFFICIENCY
 
 
 def compute_seconds(footprint: Footprint, load: Load, offer: Offer) -> Bytes:
