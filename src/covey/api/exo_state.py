@@ -50,7 +50,7 @@ def _download(state: ClusterState, instance: Instance, rank: int) -> Json:
 
 
 def _connections(state: ClusterState, source: NodeReport) -> Json:
-    edges = {}
+    edges: Json = {}
     for sink in state.nodes.values():
         if sink.mesh_id in source.peer_hosts and (host := state.host_of(sink.node_id, seen_from=source.node_id)):
             kind = "ip6" if ":" in host else "ip4"
@@ -59,7 +59,7 @@ def _connections(state: ClusterState, source: NodeReport) -> Json:
             link = source.links.get(sink.node_id)
             measured = {"delaySeconds": link and link.delay, "bytesPerSecond": link and link.bandwidth}
             edges[sink.node_id] = [{"sinkMultiaddr": multiaddr, **measured}]
-    return {str(sink): edge for sink, edge in edges.items()}
+    return edges
 
 
 def _identity(node: NodeReport) -> Json:

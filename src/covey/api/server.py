@@ -10,14 +10,13 @@ import uvicorn
 from starlette.types import ASGIApp
 
 from covey.errors import CoveyError
-from covey.mesh.config import host_port
+from covey.mesh.config import address_family, host_port
 
 
 def listen(host: str, port: int) -> tuple[socket.socket, str]:
     """The API's socket, and its URL for clients on this machine."""
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        listener = socket.create_server((host, port), family=family, backlog=2048)
+        listener = socket.create_server((host, port), family=address_family(host), backlog=2048)
     except OSError as error:
         if error.errno == errno.EADDRINUSE:
             raise CoveyError(f"The API port {host_port(host, port)} is in use. Choose another with --port.") from error

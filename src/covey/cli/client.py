@@ -69,13 +69,12 @@ class NodeClient:
 
 def running_node(settings: Settings) -> NodeClient | None:
     """The node at the host and port that were set, or else the one in this home."""
+    address = Home(settings.home).address()
     if {"host", "port"} & settings.model_fields_set:
         host = "127.0.0.1" if settings.host == "0.0.0.0" else settings.host
         named = NodeClient(f"http://{host_port(host, settings.port)}", settings.api_key)
-        address = Home(settings.home).address()
         if address is None or address.url != named.url:
             return named if named.answers() else None
-    address = Home(settings.home).address()
     return NodeClient(address.url, settings.api_key or address.api_key) if address else None
 
 

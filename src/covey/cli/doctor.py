@@ -53,11 +53,11 @@ def _gpu_problems(offer: Json) -> Iterator[str]:
             return
 
 
-def _network_problems(state: Json, own: Json, has_key: bool) -> Iterator[str]:
+def _network_problems(state: Json, own: Json) -> Iterator[str]:
     from covey.control.surveyor import round_trip  # other commands start sooner without Zenoh
     from covey.mesh.session import scout
 
-    offers = state["nodeOffers"]
+    offers, has_key = state["nodeOffers"], own["hasKey"]
     is_alone = len(offers) == 1 and not state["refusedNodes"]
     known_ports = {offer["meshPort"] for offer in offers.values() if offer is not own}
     for peer in own["peers"]:
@@ -99,7 +99,7 @@ def _problems(settings: Settings) -> Iterator[str]:
     own = state["nodeOffers"][client.call("GET", "/node_id")]
     yield from cluster_problems(state)
     yield from _gpu_problems(own)
-    yield from _network_problems(state, own, own["hasKey"])
+    yield from _network_problems(state, own)
 
 
 def doctor(

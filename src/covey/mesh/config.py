@@ -1,5 +1,6 @@
 """How a process joins the mesh, and the Zenoh settings that follow."""
 
+import socket
 from base64 import b64encode
 from typing import Any
 
@@ -41,6 +42,10 @@ class MeshConfig(Struct, frozen=True, kw_only=True):
 
 def host_port(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def address_family(host: str) -> socket.AddressFamily:
+    return socket.AF_INET6 if ":" in host else socket.AF_INET
 
 
 def _tls_settings(credentials: Credentials) -> dict[str, Any]:

@@ -14,7 +14,7 @@ import zenoh
 from msgspec.structs import replace
 
 from covey.errors import CoveyError, Failure, Fault
-from covey.mesh.config import DISCOVERY_GROUP, MeshConfig, host_port, zenoh_settings
+from covey.mesh.config import DISCOVERY_GROUP, MeshConfig, address_family, host_port, zenoh_settings
 from covey.mesh.topics import Answer, Message, Service, Topic
 
 EVERYONE = "all"
@@ -30,7 +30,7 @@ def _direct(callback: Callable[[Any], object]) -> Any:
 
 def _free_port(host: str) -> int:
     """Zenoh can choose one too, but does not say which."""
-    with socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET) as probe:
+    with socket.create_server((host, 0), family=address_family(host)) as probe:
         return int(probe.getsockname()[1])
 
 

@@ -12,7 +12,7 @@ import msgspec
 
 from covey.errors import CoveyError, Fault
 from covey.mesh import wires
-from covey.mesh.config import host_port
+from covey.mesh.config import address_family, host_port
 from covey.mesh.wires import Wire, WireCut
 from covey.runner.channel import Channel
 from covey.runner.pipeline import Frame, decode_frame
@@ -28,7 +28,7 @@ _BLAME_DELAY_SECONDS = 2
 def _listen(host: str) -> socket.socket:
     for port in random.sample(PORTS, len(PORTS)):
         try:
-            return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+            return socket.create_server((host, port), family=address_family(host))
         except OSError as error:
             last_error = error
     raise CoveyError(f"No runner port from {PORTS[0]} to {PORTS[-1]} is free.", Fault.UNAVAILABLE) from last_error
