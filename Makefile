@@ -20,7 +20,7 @@ run: .venv/installed
 	$(BIN)/covey run $(MODEL) "$$PROMPT" --local-nodes 2 --temperature 0
 
 test: .venv/installed
-	$(BIN)/pytest
+	$(BIN)/pytest -n 3 --dist loadfile
 
 # ONLY=name,... repeats some of the sections. The others keep their last results.
 bench: .venv/installed

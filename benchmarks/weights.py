@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from covey.engines.llamacpp.ggml import quantize
+from covey.models.blueprint import write_file
 from covey.models.checkpoint import Checkpoint
 from covey.models.files import read_whole
 from covey.models.ggml_types import F32, TYPES, Tensor
@@ -24,7 +25,6 @@ from covey.models.gguf_format import (
 from covey.models.hub import HubFiles
 from covey.models.ids import parse_model_id
 from covey.models.pieces import FilePlan, Piece
-from covey.models.shard_writer import ShardWriter
 from covey.models.source import open_checkpoint, select_files
 
 MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct:Q4_K_M"
@@ -71,7 +71,7 @@ def real_model(folder: Path) -> Path:
         checkpoint = _import(MODEL)
         metadata = checkpoint.hyper.metadata | _vocabulary(parse_model_id(MODEL).name)
         plan = FilePlan(metadata, {name: Piece(tensor, name) for name, tensor in checkpoint.tensors.items()})
-        ShardWriter(checkpoint, {}, lambda done, total: None).write(folder, {"partial": plan})
+        write_file(checkpoint, plan, folder / "partial")
         (folder / "partial").rename(path)
     return path
 

@@ -3,6 +3,7 @@ from contextlib import closing
 from pathlib import Path
 
 import pytest
+from huggingface_hub import constants
 
 from tests.support.hub import MockHub
 from tests.support.nodes import Cluster
@@ -17,10 +18,12 @@ def pytest_addoption(parser):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _no_settings_from_outside():
+def _no_settings_from_outside(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         for name in [name for name in os.environ if name.startswith("COVEY_")]:
             patch.delenv(name)
+        patch.setenv("HF_HUB_CACHE", str(tmp_path_factory.mktemp("hub-cache")))
+        patch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)  # hundreds of processes would each compile covey
         yield
 
 
@@ -78,5 +81,9 @@ def pair(_pair):
 def hub(tmp_path, monkeypatch):
     with closing(MockHub(tmp_path / "hub")) as hub:
         monkeypatch.setenv("HF_ENDPOINT", hub.url)
+        monkeypatch.setattr(constants, "ENDPOINT", hub.url)
+        monkeypatch.setattr(
+            constants, "HUGGINGFACE_CO_URL_TEMPLATE", hub.url + "/{repo_id}/resolve/{revision}/{filename}"
+        )
         monkeypatch.setenv("HF_HUB_DISABLE_IMPLICIT_TOKEN", "1")
         yield hub

@@ -49,7 +49,7 @@ def test_stream_chunks_and_usage(pair):
     assert chunks[-2].choices[0].finish_reason == "length"
     assert (chunks[-1].choices, chunks[-1].usage.completion_tokens) == ([], 24)
 
-    body = {"model": TINY, "messages": HELLO, "stream": True, "max_tokens": 3}
+    body = {"model": TINY, "messages": HELLO, "stream": True, "max_tokens": 3, "temperature": 0}
     *_, last, statistics, done, _ = node.http.post("/v1/chat/completions", json=body).text.split("\n\n")
     assert json.loads(last.removeprefix("data: "))["usage"]["completion_tokens"] == 3
     assert json.loads(statistics.removeprefix(": generation_stats "))["generation_tokens"] == 3

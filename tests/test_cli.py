@@ -71,8 +71,8 @@ def test_a_chat_request_does_not_start_a_large_download(hub, cluster):
     write_gguf(hub.repository("acme/Tiny") / "tiny.gguf", "llama")
     node = cluster.start("--download-limit", "1MB", "--default-model", "acme/Tiny")
     body = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 1}
-    assert "covey load acme/Tiny" in node.http.post("/v1/chat/completions", json=body).json()["error"]["message"]
-    assert covey("load", "acme/Tiny", "--home", node.home).returncode == 0
+    assert "covey pull acme/Tiny" in node.http.post("/v1/chat/completions", json=body).json()["error"]["message"]
+    assert covey("pull", "acme/Tiny", "--home", node.home).returncode == 0
     assert node.http.post("/v1/chat/completions", json=body).status_code == 200
 
 

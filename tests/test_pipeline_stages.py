@@ -12,7 +12,7 @@ from tests.support.stages import GPUS, MIXED, Model, all_logits, logits_of, row_
 from tests.support.tiny_models import FAMILIES, seeded, write_gguf
 
 EVEN = [{0: 20, 1: 20}, {0: 1, 1: 1}, {0: 3}]
-HYBRID = ("qwen35", "qwen3next")
+HYBRID = ("qwen35", "qwen35moe", "qwen3next")
 
 
 def worst_error(model, cuts, batches=EVEN):
@@ -88,6 +88,7 @@ REAL_DEPTHS = [
     ("qwen3next", 48, 0, IMPLIED_PATTERN),
     ("qwen3next", 48, 1, {}),
     ("qwen35", 64, 1, IMPLIED_PATTERN),
+    ("qwen35moe", 40, 1, IMPLIED_PATTERN),
     ("gemma3", 34, 0, {}),
     ("gemma3", 62, 0, GEMMA_27B),
     ("gemma4", 60, 0, {}),
@@ -146,7 +147,7 @@ def test_stages_on_a_gpu(tiny, family, on_gpu):
     assert np.median(row_errors(split, logits_of(model.original(), MIXED))) < 0.1
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", sorted(set(FAMILIES) - {"qwen35moe"}))  # which has no reference
 def test_logits_from_transformers(fixtures, tmp_path, family):
     model, expected = Model(fixtures / family / "model.gguf", tmp_path), np.load(fixtures / family / "logits.npy")
     with model.split(model.layers // 2) as stages:

@@ -67,7 +67,10 @@ def test_reused_and_guessed_tokens_give_the_plain_logits(tiny, family, split):
     system, question, quoted = words[:300], words[300:350], words[100:130]
     with split(model) as (compute, stages), model.original(CAPACITY) as plain:
         traits = Traits(stages, plain.rewinds, plain.takes_back)
-        assert (model.card.rewinds, plain.takes_back) == (plain.rewinds, family not in ("qwen35", "qwen3next"))
+        assert (model.card.rewinds, plain.takes_back) == (
+            plain.rewinds,
+            family not in ("qwen35", "qwen35moe", "qwen3next"),
+        )
         driver = Driver(Scheduler(CAPACITY, traits, EAGER), compute, depth=1 if stages == 1 else 3)
 
         first = scripted("first", system + question, [*quoted[:18], 7, *quoted[19:], *words[400:410]])

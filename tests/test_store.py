@@ -1,23 +1,29 @@
 """Model files, and the shards made from them."""
 
+import hashlib
 import json
 import random
 import tracemalloc
+from itertools import product
 from pathlib import Path
 
 import msgspec
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from covey.errors import CoveyError
-from covey.models import shard_writer
+from covey.models.blocks import Block, Coverage, union
 from covey.models.card import ModelCard
 from covey.models.files import LocalFiles
 from covey.models.ids import parse_model_id
 from covey.models.shard import Shard
+from covey.models.shard_folder import ShardFolder
 from covey.models.slicing import WEIGHTS_FILE
 from covey.models.source import select_files
-from covey.models.store import Store
+from covey.models.store import Store, StoredModel
 from tests.support.stages import Model
+from tests.support.tiny_checkpoints import write_checkpoint
 from tests.support.tiny_models import widen_feed_forward, write_gguf
 
 FIRST_HALF = Shard(0, 3, 6)
@@ -50,21 +56,112 @@ def test_a_damaged_tensor_on_disk_is_not_passed_on(tiny):
     assert len(names) == 1
 
 
-def test_an_interrupted_or_shortened_shard_is_never_trusted(tiny):
+def test_an_interrupted_shard_is_not_trusted_and_goes_on_where_it_stopped(tiny):
     model = tiny("llama")
+    read_rows, folder = model.checkpoint.read_rows, model.store.model(model.card).shard_folder(FIRST_HALF)
+    model.checkpoint.read_rows = lambda name, *rows: 1 / 0 if name.startswith("blk.2") else read_rows(name, *rows)
+    with pytest.raises(ZeroDivisionError):
+        model.shard_folder(FIRST_HALF)
+    assert not folder.is_loadable()
+    with (folder.path / "extents.jsonl").open("a") as journal:
+        journal.write('{"file": "weig')
+    model.checkpoint.read_rows = read_rows
+    names = count_reads(model)
+    model.shard_folder(FIRST_HALF)
+    assert {name[:5] for name in names} <= {"blk.2", "token"}
+    assert folder.is_loadable()
 
-    def interrupt(done, total):
-        if done > total / 2:
-            raise KeyboardInterrupt
 
-    with pytest.raises(KeyboardInterrupt):
-        model.shard_folder(FIRST_HALF, interrupt)
-    assert not list(model.store.root.glob("**/*.gguf"))
-    path = model.shard_folder(FIRST_HALF) / WEIGHTS_FILE
-    whole = path.read_bytes()
-    path.write_bytes(whole[:-1])
-    assert not model.store.cards()
-    assert (model.shard_folder(FIRST_HALF) / WEIGHTS_FILE).read_bytes() == whole
+@pytest.mark.parametrize("seed", range(8))
+def test_any_damage_to_a_shard_is_noticed_and_mended(tiny, seed):
+    model, chance = tiny("llama"), random.Random(seed)
+    folder = model.shard_folder(Shard(3, 6, 6))
+    before = {path: path.read_bytes() for path in folder.glob("*.gguf")}
+    extent = chance.choice(ShardFolder(folder).extents()[: 2 if seed < 3 else None])  # the first are headers
+    data, at = bytearray(before[folder / extent.file]), extent.offset + chance.randrange(extent.size)
+    data[at] ^= 1
+    (folder / extent.file).write_bytes(data[:at] if seed % 2 else data)
+    assert not ShardFolder(folder).is_loadable()
+    model.shard_folder(Shard(3, 6, 6))
+    assert {path: path.read_bytes() for path in before} == before
+
+
+def test_a_journal_that_lost_lines_vouches_for_nothing(tiny):
+    folder = tiny("llama").shard_folder(FIRST_HALF)
+    (folder / "extents.jsonl").write_text("")
+    assert not ShardFolder(folder).is_loadable()
+
+
+RANKS = [Shard(0, 6, 6, (2, 1), rank) for rank in range(2)]
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3moe", "gpt-oss"])
+@pytest.mark.parametrize(("first", "then"), [(RANKS, [Shard(0, 6, 6)]), ([Shard(0, 2, 6), Shard(2, 6, 6)], RANKS)])
+def test_any_split_is_made_from_the_blocks_of_another(tiny, tmp_path, family, first, then):
+    model = tiny(family, layers=6)
+    plain = Model(next(iter(model.files.paths.values())), tmp_path / "plain")
+    for shard in first:
+        model.shard_folder(shard)
+    names = count_reads(model)
+    for shard in then:
+        made = (model.shard_folder(shard) / WEIGHTS_FILE).read_bytes()
+        assert made == (plain.shard_folder(shard) / WEIGHTS_FILE).read_bytes()
+    assert not names
+
+
+def test_tidying_keeps_every_byte_once_and_leaves_shards_that_are_in_use(tiny):
+    model = tiny("llama")
+    stored, old, new = model.store.model(model.card), Shard(0, 5, 6), Shard(1, 3, 6)
+
+    def held():
+        return sum(block.size for block in union(stored.inventory().coverage))
+
+    def on_disk():
+        loose = sum(path.stat().st_size for path in stored.folder.glob("loose/*"))
+        return loose + sum(each.size for folder in stored.shard_folders() for each in folder.extents() if each.block)
+
+    model.shard_folder(old), model.shard_folder(new)
+    before = held()
+    with stored.shard_folder(new).lease(None):
+        with stored.shard_folder(old).lease(None):
+            stored.tidy()
+            assert on_disk() > before
+            with pytest.raises(CoveyError, match="in use"):
+                stored.delete()
+        stored.tidy()
+    assert [folder.path.name for folder in stored.shard_folders()] == [new.name]
+    assert on_disk() == held() == before
+    names = count_reads(model)
+    model.shard_folder(old)
+    stored.tidy()
+    assert not names
+    assert on_disk() == before
+    assert not list(stored.folder.glob("loose/*"))
+
+
+_bounds = st.lists(st.integers(0, 12), min_size=2, max_size=2, unique=True).map(sorted)
+_blocks = st.builds(lambda rows, columns: Block("t", *rows, *columns), _bounds, _bounds)
+
+
+@settings(derandomize=True)
+@given(_blocks, st.lists(_blocks, max_size=6))
+def test_blocks_against_sets_of_bytes(wanted, held):
+    def cells(blocks):
+        return sorted(cell for each in blocks for cell in product(range(*each[1:3]), range(*each[3:])))
+
+    parts, gaps = Coverage(held).split(wanted)
+    assert cells(parts) == sorted(set(cells([wanted])) & set(cells(held)))
+    assert cells(parts + gaps) == cells([wanted])
+    assert cells(union(held)) == sorted(set(cells(held)))
+    data = bytes(range(wanted.size))
+    assert wanted.assemble([(part, wanted.cut_out(data, part)) for part in parts + gaps]) == data
+
+
+def test_a_tensors_name_cannot_lead_out_of_the_store(tmp_path):
+    stored, block = StoredModel(tmp_path), Block("../../x/-", 0, 1, 0, 2)
+    stored.keep(block, b"ab")
+    assert [path.parent for path in tmp_path.rglob("*") if path.is_file()] == [tmp_path / "loose"]
+    assert stored.inventory().read(block) == [(block, b"ab")]
 
 
 def test_a_shard_from_a_newer_covey_is_left_alone(tiny):
@@ -76,8 +173,7 @@ def test_a_shard_from_a_newer_covey_is_left_alone(tiny):
     assert index.with_name(WEIGHTS_FILE).exists()
 
 
-def test_building_a_shard_holds_only_a_few_chunks(tiny, monkeypatch):
-    monkeypatch.setattr(shard_writer, "CHUNK_BYTES", 1 << 18)
+def test_building_a_shard_holds_only_a_few_chunks(tiny):
     model = tiny("llama", **widen_feed_forward(16384))
     tracemalloc.start()
     model.shard_folder(Shard(0, 6, 6))
@@ -136,5 +232,44 @@ def test_a_shard_of_format_1_is_still_found(tmp_path):
     (folder / "index.json").write_text(text)
     for name, size in json.loads(text)["files"].items():
         (folder / name).write_bytes(bytes(size))
-    assert Store(tmp_path).cards() == [card]
-    assert Store(tmp_path).ensure(card, Shard(0, 6, 6, (1, 1), 0), open_checkpoint=None, progress=None) == folder
+    ((stored, label),) = Store(tmp_path).models()
+    assert label.card == card
+    assert stored.shard_folder(Shard(0, 6, 6, (1, 1), 0)).index().format == 1
+
+
+def test_a_shard_of_format_1_loads_and_gives_its_weights_to_a_new_split(tiny):
+    model, rank = tiny("llama"), Shard(0, 6, 6, (1, 1), 0)
+    folder = model.shard_folder(rank)
+    sample = json.loads((Path(__file__).parent / "stored" / "index-1.json").read_text())
+    data = {name: (folder / name).read_bytes() for name in ShardFolder(folder).index().files}
+    # The sample's places, with the digests of these weights.
+    tensors = [each for each in sample["tensors"] if each["file"] in data]
+    for each in tensors:
+        each["sha256"] = hashlib.sha256(data[each["file"]][each["offset"] :][: each["size"]]).hexdigest()
+    index = {"format": 1, "card": model.card, "files": {name: len(data[name]) for name in data}, "tensors": tensors}
+    (folder / "index.json").write_bytes(msgspec.json.encode(index))
+    for newer in (folder / "extents.jsonl", folder.with_name("model.json"), folder.with_name("description.msgpack")):
+        newer.unlink()
+    assert ShardFolder(folder).is_loadable()
+    names = count_reads(model)
+    model.shard_folder(FIRST_HALF)
+    assert "blk.0.attn_norm.weight" not in names
+    assert ShardFolder(folder).index().format == 2
+    assert ShardFolder(folder).is_loadable()
+    assert {name: (folder / name).read_bytes() for name in data} == data
+
+
+def test_any_damage_to_a_safetensors_header_gives_a_message_or_a_card(tmp_path):
+    path = write_checkpoint(tmp_path / "model") / "model.safetensors"
+    data, chance, refused = path.read_bytes(), random.Random(0), 0
+    for _ in range(300):
+        damaged = bytearray(data)
+        damaged[chance.randrange(chance.choice([8, 8 + int.from_bytes(data[:8], "little")]))] = chance.choice(
+            b'09-,"\xff'
+        )
+        path.write_bytes(damaged)
+        try:
+            Model(path.parent, tmp_path)
+        except CoveyError:
+            refused += 1
+    assert refused > 200

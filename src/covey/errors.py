@@ -12,6 +12,7 @@ class Fault(StrEnum):
     NOT_FOUND = "not_found"
     BAD_MODEL = "invalid_model"
     DOES_NOT_FIT = "insufficient_memory"
+    CANCELLED = "cancelled"
     BUSY = "queue_full"
     UNAVAILABLE = "unavailable"
     INTERNAL = "internal_error"

@@ -18,14 +18,17 @@ from covey.cluster.instances import NodeId, Wish
 from covey.cluster.reports import NodeReport
 from covey.config.home import Address, Home
 from covey.config.settings import Settings, is_loopback
+from covey.control.cards import Cards
 from covey.control.coordinator import Coordinator
 from covey.control.event_log import EventLog
 from covey.control.finder import ModelFinder
+from covey.control.originals import Originals
 from covey.control.placer import Placer
 from covey.control.record_file import RecordFile
 from covey.control.rejoining import keep_company
 from covey.control.replies import Replies
 from covey.control.routes import Routes
+from covey.control.shelf import Shelf
 from covey.control.surveyor import Surveyor
 from covey.control.view import ClusterView
 from covey.errors import CoveyError, Failure, Fault
@@ -35,10 +38,12 @@ from covey.hardware.vitals import VitalsReader, own_addresses
 from covey.mesh.config import MeshConfig, host_port
 from covey.mesh.keys import Authority
 from covey.mesh.session import Mesh
+from covey.models import hub
 from covey.models.library import Library
 from covey.models.store import Store
-from covey.worker.fetching import Fetcher
+from covey.worker.downloads import Downloads
 from covey.worker.resources import find_devices, keep_measuring, ram_budget
+from covey.worker.spares import keep_spares
 from covey.worker.supervisor import Workshop
 from covey.worker.wakefulness import stay_awake
 from covey.worker.worker import Worker
@@ -98,6 +103,7 @@ async def _first_report(settings: Settings, node_id: NodeId, mesh: Mesh, has_key
         ram_budget=ram_budget(memory, 0, settings.memory_limit),
         ram_ceiling=memory.total if settings.memory_limit is None else min(memory.total, settings.memory_limit),
         gpus=gpus,
+        spare_copies=settings.spare_copies,
     )
 
 
@@ -138,20 +144,24 @@ async def run_node(
         own = await _first_report(settings, node_id, mesh, has_key=key is not None)
 
         # No await from here to the task group: others must not see this node before all its services answer.
-        store, library = Store(settings.store_folder), Library([*settings.models_dir, home.linked_models])
-        finder = ModelFinder(mesh, node_id, library, store, settings.offline)
         view, routes = ClusterView(mesh, own, records), Routes(mesh, node_id)
+        library = Library([*settings.models_dir, home.linked_models], hub.cache_folder())
+        shelf = Shelf(mesh, view, Store(settings.store_folder), Originals(library, node_id))
+        finder = ModelFinder(mesh, view, settings.offline, settings.store_folder)
+        downloads = resources.enter_context(closing(Downloads(shelf, finder)))
         coordinator, history = Coordinator(mesh, view, settings.idle_unload), EventLog(view)
         wish = Wish(context_limit=settings.context, sequences=settings.max_concurrent, kv_type=settings.kv_type)
         placer = Placer(mesh, view, finder, wish, settings.download_limit)
         replies = Replies(view, placer, routes, settings.repair_wait)
         issue = authority.issue if authority else None
-        worker = Worker(Workshop(view, routes, Fetcher(finder, store), settings, mesh.host, issue))
+        worker = Worker(Workshop(view, routes, downloads, settings, mesh.host, issue))
         access = Access(settings.api_key, tuple(settings.allow_origin), own_names=_own_names(settings))
-        server = HttpServer(create_app(Services(view, placer, replies, history, settings.default_model), access))
+        services = Services(view, finder, placer, Cards(view), replies, history, home, settings)
+        server = HttpServer(create_app(services, access))
         duties = [
             view.keep_reporting(lambda: {**worker.observe(), "vitals": vitals.read(), "addresses": own_addresses()}),
-            *(part.run() for part in (worker, coordinator, history, Surveyor(mesh, view))),
+            *(part.run() for part in (worker, coordinator, history, shelf, Surveyor(mesh, view))),
+            keep_spares(shelf, finder),
             stay_awake(view),
             *([] if settings.no_worker else [keep_measuring(view)]),
             _advise_when_alone(view),

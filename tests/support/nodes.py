@@ -91,6 +91,18 @@ class Node:
     def statuses(self, instance_id):
         return {part.status for part in self.instance(instance_id).parts}
 
+    def downloads(self):
+        """This node's, as (kind, entry)."""
+        own = self.http.get(f"/state/downloads/{self.id}").json()
+        return [next(iter(tagged.items())) for tagged in own]
+
+    def stored_bytes(self):
+        return sum(512 * path.stat().st_blocks for path in (self.home / "store").rglob("*") if path.is_file())
+
+    @property
+    def id(self):
+        return Home(self.home).node_id()
+
     def runners(self):
         found = []
         for child in psutil.Process(self.process.pid).children():
@@ -138,6 +150,7 @@ class Cluster:
         own = ["--port", 0, "--mesh-port", 0, "--mesh-host", "127.0.0.1", "--no-discovery"]
         own += ["--cluster-key", self.key] if self.key else []
         own += ["--threads", threads] if threads else []
+        own += [] if "--tune-for" in flags else ["--tune-for", "off"]
         own += ["--peer", f"127.0.0.1:{self.nodes[0].address.mesh_port}"] if self.nodes else []
         own += ["--models-dir", self.models] if self._everyone_has_models or not self.nodes else []
         node = self.launch(*own, *flags, **options).wait_until_up()

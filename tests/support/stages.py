@@ -2,9 +2,11 @@
 
 from contextlib import ExitStack, closing, contextmanager
 from itertools import pairwise
+from types import SimpleNamespace
 
 import numpy as np
 
+from covey.cluster.state import ClusterState
 from covey.engines.llamacpp.ggml import quantize
 from covey.engines.llamacpp.probe import list_gpus
 from covey.engines.llamacpp.stage import LlamaStage
@@ -12,12 +14,15 @@ from covey.engines.stage import Span, Tuning
 from covey.hardware.devices import Offload
 from covey.models.capacity import MAX_SEQUENCES, Capacity
 from covey.models.card import describe
+from covey.models.description import Description, read_block
 from covey.models.ids import ModelId
 from covey.models.library import Library
 from covey.models.shard import Shard
 from covey.models.slicing import WEIGHTS_FILE
 from covey.models.source import LocalOrigin, Source, gguf_stem, open_checkpoint, select_files
 from covey.models.store import Store
+from covey.worker.shard_builder import ShardBuilder
+from covey.worker.supply import Effort, Supply
 
 CAPACITY = Capacity(context=512, sequences=MAX_SEQUENCES)
 TOKENS = [(5 * index) % 250 for index in range(10, 58)]
@@ -29,16 +34,25 @@ GPUS = [gpu.name for gpu in list_gpus()]
 class Model:
     def __init__(self, path, store, tag=None):
         name = gguf_stem(path.name) or path.name
-        self.files = Library([path.parent]).find(name)
+        self.files = next(Library([path.parent]).find(f"local/{name}")).files
         selection = select_files(ModelId(f"local/{name}", tag), self.files)
         self.checkpoint = open_checkpoint(self.files, selection, quantize)
+        self.description = Description.of(self.checkpoint)
         source = Source(LocalOrigin(name, "", str(path), self.files.stamp()), selection)
         self.card = describe(f"local/{name}", source, self.checkpoint)
         self.layers = len(self.card.layers)
-        self.store = Store(store)
+        self.store = store and Store(store)
 
-    def shard_folder(self, shard, progress=lambda done, total: None):
-        return self.store.ensure(self.card, shard, lambda: self.checkpoint, progress)
+    def shard_folder(self, shard):
+        """Built as on a node that has the model's files and no peers."""
+        if not (folder := self.store.model(self.card).shard_folder(shard)).is_loadable():
+            copy = SimpleNamespace(read=lambda block: read_block(self.checkpoint, block))
+            shelf = SimpleNamespace(store=self.store, originals=SimpleNamespace(copy_of=lambda source: copy))
+            alone = SimpleNamespace(
+                description=lambda card: self.description, view=SimpleNamespace(state=ClusterState())
+            )
+            ShardBuilder(Supply(self.card, shelf, alone, Effort()), shard).build()
+        return folder.path
 
     def allows(self, *cuts):
         return all(self.card.allows_stage(start, end) for start, end in pairwise([0, *cuts, self.layers]))

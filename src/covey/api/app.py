@@ -9,7 +9,7 @@ from starlette.responses import Response
 from starlette.types import ASGIApp
 
 from covey import __version__
-from covey.api import instances, management, openai_chat
+from covey.api import downloads, instances, management, models, openai_chat
 from covey.api.guard import Access, Guard
 from covey.api.problems import error_response, failure_response, invalid_request_response
 from covey.api.services import Services
@@ -21,6 +21,8 @@ def create_app(services: Services, access: Access) -> ASGIApp:
     app = FastAPI(title="covey", version=__version__, docs_url=None, redoc_url=None)
     app.include_router(openai_chat.routes(services))
     app.include_router(instances.routes(services))
+    app.include_router(models.routes(services))
+    app.include_router(downloads.routes(services))
     app.include_router(management.routes(services))
 
     @app.exception_handler(CoveyError)

@@ -12,7 +12,7 @@ from covey.errors import CoveyError, Failure
 
 INSTANCE_HEADER = "X-Covey-Instance"
 KEEP_ALIVE_SECONDS = 10
-_KEEP_ALIVE = b": keep-alive\n\n"
+KEEP_ALIVE = b": keep-alive\n\n"
 
 
 class Deferred(Response):
@@ -50,7 +50,7 @@ async def stream_reply(reply: Reply, render: Callable[[ReplyEvent], bytes], send
     await send({"type": "http.response.start", "status": 200, "headers": raw_headers})
     while True:
         is_last = bool(events) and isinstance(events[-1], Finished | Failure)
-        body = b"".join(map(render, events)) or _KEEP_ALIVE
+        body = b"".join(map(render, events)) or KEEP_ALIVE
         await send({"type": "http.response.body", "body": body, "more_body": not is_last})
         if is_last:
             return

@@ -12,26 +12,57 @@ from covey.models.shard import Shard
 
 _Id = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]{1,100}$")]
 _Small = Annotated[int, Field(ge=0, le=4096)]
+_Share = Annotated[int, Field(ge=1, le=999)]
+ShardKind = Literal["PipelineShardMetadata", "TensorShardMetadata"]
 
 
-class _ClusterObject(BaseModel):
+class ClusterObject(BaseModel):
     model_config = ConfigDict(alias_generator=to_camel, populate_by_name=True)
 
 
-class _Shard(_ClusterObject):
+class _Shard(ClusterObject):
     device_rank: _Small
     start_layer: _Small
     end_layer: _Small
-    share: Annotated[int, Field(ge=1, le=999)] = 1
+    n_layers: _Small | None = None
+    share: _Share = 1
 
 
-class _Assignments(_ClusterObject):
+class _NamedCard(ClusterObject):
     model_id: str
-    runner_to_shard: dict[_Id, dict[Literal["PipelineShardMetadata", "TensorShardMetadata"], _Shard]]
+
+
+class LoneShard(_Shard):
+    """One that is to be downloaded, apart from any instance."""
+
+    model_card: _NamedCard
+    world_size: Annotated[int, Field(ge=1, le=64)] = 1
+    shares: tuple[_Share, ...] = ()
+
+    def translate(self, card: ModelCard, is_tensor: bool) -> Shard:
+        layers, shares = len(card.layers), self.shares or (1,) * self.world_size
+        if not is_tensor or self.world_size == 1:
+            # A script that builds a whole shard takes its depth from a written card, which may count other layers.
+            is_whole = self.start_layer == 0 and self.end_layer == self.n_layers
+            return _stage(card, self.start_layer, layers if is_whole else self.end_layer)
+        if not self.device_rank < len(shares) == self.world_size <= card.tensor_split.max_ranks:
+            raise CoveyError(f"{card.model_id} has no rank {self.device_rank} in a tensor split of {self.world_size}.")
+        return Shard(0, layers, layers, shares, self.device_rank)
+
+
+def _stage(card: ModelCard, start: int, end: int) -> Shard:
+    if not (start < end <= len(card.layers) and card.allows_stage(start, end)):
+        raise CoveyError(f"Layers {start} to {end} of {card.model_id} cannot be a stage.")
+    return Shard(start, end, len(card.layers))
+
+
+class _Assignments(ClusterObject):
+    model_id: str
+    runner_to_shard: dict[_Id, dict[ShardKind, _Shard]]
     node_to_runner: dict[_Id, _Id] = Field(min_length=1, max_length=64)
 
 
-class SubmittedInstance(_ClusterObject):
+class SubmittedInstance(ClusterObject):
     instance_id: _Id
     shard_assignments: _Assignments
     context_length: int | None = Field(None, ge=16, le=1 << 24)
@@ -64,9 +95,7 @@ class SubmittedInstance(_ClusterObject):
             shards = [Shard(shard.start_layer, shard.end_layer, layers) for shard in given]
             if [*(shard.start for shard in shards), layers] != [0, *(shard.end for shard in shards)]:
                 raise CoveyError(f"The shards must cover layers 0 to {layers} of {card.model_id}, in rank order.")
-            for shard in shards:
-                if not (shard.start < shard.end <= layers and card.allows_stage(shard.start, shard.end)):
-                    raise CoveyError(f"Layers {shard.start} to {shard.end} of {card.model_id} cannot be a stage.")
+            shards = [_stage(card, shard.start, shard.end) for shard in shards]
         return [(runner, node, shard) for (_, _, runner, node), shard in zip(found, shards, strict=True)]
 
 

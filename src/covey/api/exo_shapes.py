@@ -1,93 +1,114 @@
 """Instances, cards and models in the shapes that exo's clients read. Keys that exo lacks are covey's own."""
 
+import re
 from typing import Any
+
+import msgspec
+from pydantic.alias_generators import to_camel, to_snake
 
 from covey.cluster.instances import Instance
 from covey.cluster.reports import RunnerFailed, RunnerLoading, RunnerReady, RunnerStatus
 from covey.cluster.state import ClusterState
-from covey.models.card import ModelCard
 from covey.models.ids import parse_model_id
+from covey.models.listing import Listing
+from covey.models.shard import Shard
 from covey.units import MIB
 
 Json = dict[str, Any]
+_KEYED_BY_ID = re.compile("(ByNode|ToShard|ToRunner)$")
 
 
 def size(count: int) -> Json:
     return {"inBytes": count}
 
 
-def _short_name(card: ModelCard) -> str:
-    return card.model_id.partition("/")[2]
+def _name(listing: Listing) -> str:
+    return listing.model_id.partition("/")[2] or listing.model_id
 
 
-def card_shape(card: ModelCard) -> Json:
-    advice = {"".join(word.title() for word in key.split("_")): value for key, value in card.sampling.items()}
+def _camel(value: Any) -> Any:
+    return {to_camel(key): _camel(item) for key, item in value.items()} if isinstance(value, dict) else value
+
+
+def snake_cased(value: Any, are_ids: bool = False) -> Any:
+    """As exo writes cluster objects inside events. Tags and ids stay as they are."""
+    if not isinstance(value, dict):
+        return value
     return {
-        "modelId": card.model_id,
-        "storageSize": size(card.stored_bytes),
-        "nLayers": len(card.layers),
-        "hiddenSize": card.width,
-        "supportsTensor": card.tensor_split.refusal is None,
-        "numKeyValueHeads": card.kv_heads or None,
-        "tasks": ["TextGeneration"],
-        "components": None,
-        "family": card.architecture,
-        "quantization": card.quantization,
-        "baseModel": _short_name(card),
-        "capabilities": ["text"],
-        "backends": ["MlxMetal", "MlxCpu", "MlxCuda"],
-        "reasoningDialect": "none",
-        "contextLength": card.context_length,
-        "usesCfg": False,
-        "trustRemoteCode": False,
-        "isCustom": False,
-        "vision": None,
-        "samplingDefaults": {key[0].lower() + key[1:]: value for key, value in advice.items()},
+        key if are_ids or key[0].isupper() else to_snake(key): snake_cased(item, bool(_KEYED_BY_ID.search(key)))
+        for key, item in value.items()
     }
 
 
-def model_shape(card: ModelCard) -> Json:
+def card_shape(listing: Listing, is_custom: bool = False) -> Json:
     return {
-        "id": card.model_id,
+        "modelId": listing.model_id,
+        "storageSize": size(listing.storage_size.in_bytes),
+        "nLayers": listing.n_layers,
+        "hiddenSize": listing.hidden_size,
+        "supportsTensor": listing.supports_tensor,
+        "numKeyValueHeads": listing.num_key_value_heads or None,
+        "tasks": listing.tasks,
+        "components": None,
+        "family": listing.family,
+        "quantization": listing.quantization,
+        "baseModel": listing.base_model or _name(listing),
+        "capabilities": listing.capabilities,
+        "backends": ["MlxMetal", "MlxCpu", "MlxCuda"],
+        "reasoningDialect": listing.reasoning_dialect,
+        "contextLength": listing.context_length,
+        "usesCfg": False,
+        "trustRemoteCode": False,
+        "isCustom": is_custom,
+        "vision": None,
+        "samplingDefaults": _camel(msgspec.to_builtins(listing.sampling_defaults)),
+    }
+
+
+def model_shape(listing: Listing, is_custom: bool = False) -> Json:
+    return {
+        "id": listing.model_id,
         "object": "model",
         "created": 0,
         "owned_by": "covey",
-        "hugging_face_id": parse_model_id(card.model_id).name,
-        "name": _short_name(card),
+        "hugging_face_id": parse_model_id(listing.model_id).name,
+        "name": _name(listing),
         "description": "",
-        "context_length": card.context_length,
+        "context_length": listing.context_length,
         "tags": [],
-        "storage_size_megabytes": card.stored_bytes // MIB,
-        "supports_tensor": card.tensor_split.refusal is None,
-        "tasks": ["TextGeneration"],
-        "is_custom": False,
-        "family": card.architecture,
-        "quantization": card.quantization,
-        "base_model": _short_name(card),
-        "capabilities": ["text"],
-        "reasoning_dialect": "none",
+        "storage_size_megabytes": listing.storage_size.in_bytes // MIB,
+        "supports_tensor": listing.supports_tensor,
+        "tasks": listing.tasks,
+        "is_custom": is_custom,
+        "family": listing.family,
+        "quantization": listing.quantization,
+        "base_model": listing.base_model or _name(listing),
+        "capabilities": listing.capabilities,
+        "reasoning_dialect": listing.reasoning_dialect,
     }
 
 
-def shard_shape(instance: Instance, rank: int) -> Json:
-    shard = instance.assignments[rank].shard
+def shard_shape(listing: Listing, shard: Shard, place: tuple[int, int] | None = None) -> Json:
+    """`place` is a pipeline stage's rank and the number of stages, which its shard alone does not say."""
+    rank, ranks = place or (shard.rank, len(shard.shares) or 1)
     return {
         "TensorShardMetadata" if shard.shares else "PipelineShardMetadata": {
-            "modelCard": card_shape(instance.card),
+            "modelCard": card_shape(listing),
             "deviceRank": rank,
-            "worldSize": len(instance.assignments),
+            "worldSize": ranks,
             "immediateException": False,
             "shouldTimeout": None,
             "startLayer": shard.start,
             "endLayer": shard.end,
             "nLayers": shard.layers,
-            **({"share": shard.shares[rank]} if shard.shares else {}),
+            **({"share": shard.shares[rank], "shares": shard.shares} if shard.shares else {}),
         }
     }
 
 
 def instance_shape(instance: Instance, state: ClusterState) -> Json:
-    assignments = instance.assignments
+    assignments, listing = instance.assignments, instance.card.listing()
+    shards = [shard_shape(listing, each.shard, (rank, len(assignments))) for rank, each in enumerate(assignments)]
     ports = [state.runner(each).port or 0 for each in assignments]
     hosts = {
         viewer.node_id: [
@@ -101,7 +122,7 @@ def instance_shape(instance: Instance, state: ClusterState) -> Json:
             "instanceId": instance.instance_id,
             "shardAssignments": {
                 "modelId": instance.card.model_id,
-                "runnerToShard": {each.runner_id: shard_shape(instance, rank) for rank, each in enumerate(assignments)},
+                "runnerToShard": {each.runner_id: shard for each, shard in zip(assignments, shards, strict=True)},
                 "nodeToRunner": {each.node_id: each.runner_id for each in assignments},
             },
             "hostsByNode": hosts,

@@ -1,52 +1,25 @@
 """The `/state` document."""
 
-from covey.api.exo_shapes import Json, instance_shape, runner_shape, shard_shape, size
-from covey.cluster.instances import Instance
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from covey.api.exo_downloads import downloads_shape
+from covey.api.exo_shapes import Json, card_shape, instance_shape, runner_shape, size
 from covey.cluster.reports import NodeReport, RunnerFailed, RunnerStatus
 from covey.cluster.state import ClusterState
 from covey.hardware.devices import Speed
 
 # Sections of exo's that covey has nothing for. Its clients expect the keys.
 _EMPTY = (
-    "nodeNetwork",
     "nodeThunderbolt",
     "nodeThunderboltBridge",
     "nodeRdmaCtl",
     "lastSeen",
     "tasks",
     "instanceLinks",
-    "customModelCards",
     "prefillServerPorts",
 )
-
-
-def _download(state: ClusterState, instance: Instance, rank: int) -> Json:
-    assignment = instance.assignments[rank]
-    runner = state.runner(assignment)
-    done, total, seconds = runner.download.done, runner.download.total, runner.download.seconds
-    common = {
-        "nodeId": assignment.node_id,
-        "instanceId": instance.instance_id,
-        "shardMetadata": shard_shape(instance, rank),
-        "modelDirectory": runner.download.folder or "",
-    }
-    if runner.download.folder is not None:
-        return {"DownloadCompleted": {**common, "total": size(total), "readOnly": runner.download.in_place}}
-    if isinstance(runner.status, RunnerFailed):
-        return {"DownloadFailed": {**common, "errorMessage": runner.status.failure.message}}
-    if not done:
-        return {"DownloadPending": {**common, "downloaded": size(0), "total": size(total)}}
-    progress = {
-        "total": size(total),
-        "downloaded": size(done),
-        "downloadedThisSession": size(done),
-        "completedFiles": 0,
-        "totalFiles": 1,
-        "speed": done / seconds,
-        "etaMs": round(1000 * seconds * (total - done) / done),
-        "files": {},
-    }
-    return {"DownloadOngoing": {**common, "downloadProgress": progress}}
 
 
 def _connections(state: ClusterState, source: NodeReport) -> Json:
@@ -97,6 +70,7 @@ def _offer(node: NodeReport) -> Json:
         "hasKey": node.has_key,
         "discovers": node.discovers,
         "peers": node.peers,
+        "spareCopies": node.spare_copies,
         "meshId": node.mesh_id,
         "meshPort": node.mesh_port,
     }
@@ -105,6 +79,10 @@ def _offer(node: NodeReport) -> Json:
 def _system(node: NodeReport) -> Json:
     """exo's clients accept a missing value, but not null."""
     return {"pcpuUsage": node.vitals.load} | ({} if node.vitals.watts is None else {"sysPower": node.vitals.watts})
+
+
+def _network(node: NodeReport) -> Json:
+    return {"interfaces": [{"name": "", "ipAddress": each, "interfaceType": "unknown"} for each in node.addresses]}
 
 
 def _speed(speed: Speed) -> Json:
@@ -131,32 +109,35 @@ def _statuses(state: ClusterState) -> dict[str, RunnerStatus]:
     }
 
 
-def state_shape(state: ClusterState, last_event: int) -> Json:
+def state_sections(state: ClusterState, last_event: int) -> dict[str, Callable[[], Any]]:
+    """Each is built only if it is asked for."""
     nodes = state.nodes
-    downloads: dict[str, list[Json]] = {node_id: [] for node_id in nodes}
-    for instance in state.instances.values():
-        for rank, assignment in enumerate(instance.assignments):
-            downloads.get(assignment.node_id, []).append(_download(state, instance, rank))
+
+    def by_node(shape: Callable[[NodeReport], Any]) -> Callable[[], Json]:
+        return lambda: {key: shape(node) for key, node in nodes.items()}
+
     return {
-        "instances": {key: instance_shape(instance, state) for key, instance in state.instances.items()},
-        "runners": {key: runner_shape(status) for key, status in _statuses(state).items()},
-        "downloads": downloads,
-        "topology": {
-            "nodes": sorted(nodes),
-            "connections": {key: _connections(state, node) for key, node in nodes.items()},
-        },
-        "nodeIdentities": {key: _identity(node) for key, node in nodes.items()},
-        "nodeMemory": {key: _memory(node) for key, node in nodes.items()},
-        "nodeDisk": {
-            key: {"total": size(node.vitals.disk_total), "available": size(node.vitals.disk_free)}
-            for key, node in nodes.items()
-        },
-        "nodeSystem": {key: _system(node) for key, node in nodes.items()},
-        "nodeBackends": {key: _backends(node) for key, node in nodes.items()},
-        "nodeOffers": {key: _offer(node) for key, node in nodes.items()},
-        "refusedNodes": [{"name": each.name, "reason": each.explanation} for each in state.strangers.values()],
-        **{section: {} for section in _EMPTY},
-        "thunderboltBridgeCycles": [],
-        "lastEventAppliedIdx": last_event,
-        "coordinator": state.coordinator,
+        "instances": lambda: {key: instance_shape(instance, state) for key, instance in state.instances.items()},
+        "runners": lambda: {key: runner_shape(status) for key, status in _statuses(state).items()},
+        "downloads": by_node(partial(downloads_shape, state)),
+        "topology": lambda: {"nodes": sorted(nodes), "connections": by_node(partial(_connections, state))()},
+        "nodeIdentities": by_node(_identity),
+        "nodeMemory": by_node(_memory),
+        "nodeDisk": by_node(
+            lambda node: {"total": size(node.vitals.disk_total), "available": size(node.vitals.disk_free)}
+        ),
+        "nodeSystem": by_node(_system),
+        "nodeNetwork": by_node(_network),
+        "nodeBackends": by_node(_backends),
+        "nodeOffers": by_node(_offer),
+        "customModelCards": lambda: {key: card_shape(card, True) for key, card in state.custom_cards.items()},
+        "refusedNodes": lambda: [{"name": each.name, "reason": each.explanation} for each in state.strangers.values()],
+        **dict.fromkeys(_EMPTY, dict),
+        "thunderboltBridgeCycles": list,
+        "lastEventAppliedIdx": lambda: last_event,
+        "coordinator": lambda: state.coordinator,
     }
+
+
+def state_shape(state: ClusterState, last_event: int) -> Json:
+    return {name: build() for name, build in state_sections(state, last_event).items()}

@@ -1,23 +1,31 @@
 """The routes that plan, create and delete instances."""
 
 import asyncio
+import math
+import time
+from collections.abc import AsyncIterator
 from typing import Annotated, Any, Literal
 
+import msgspec
 from fastapi import APIRouter, Query, Request
 from msgspec.structs import replace
 from pydantic import BaseModel, Field
+from starlette.responses import Response, StreamingResponse
 
 from covey.api.bodies import documented, read_body
+from covey.api.event_stream import KEEP_ALIVE, KEEP_ALIVE_SECONDS
 from covey.api.exo_instance import CreateBody
-from covey.api.exo_shapes import Json, card_shape, instance_shape
+from covey.api.exo_shapes import Json, card_shape, instance_shape, snake_cased
 from covey.api.services import Services
 from covey.cluster.instances import Instance, InstanceId, NodeId, Sharding, Wish
-from covey.cluster.placement import Plan, instantiate, plan, preview
+from covey.cluster.placement import Plan, instantiate, preview
 from covey.cluster.state import ClusterState
+from covey.cluster.thrift import plan_thriftily
 from covey.control.coordinator import Order, new_id
 from covey.control.placer import Placer
 from covey.errors import CoveyError
 from covey.models.card import ModelCard
+from covey.models.ids import parse_model_id
 
 _SHARDINGS: dict[str, Sharding | None] = {"Pipeline": "pipeline", "Tensor": "tensor", "Fastest": None}
 
@@ -47,12 +55,17 @@ class Placement(BaseModel):
         )
 
 
+class Rehearsal(Placement):
+    ignore_loaded: bool = False  # plan as if no model were loaded
+    latest: bool = False  # ask the Hub for its revision, even if one is stored
+
+
 def _receipt(instance_id: InstanceId, **extras: Any) -> Json:
     return {"message": "Command received.", "command_id": new_id(), "instance_id": instance_id, **extras}
 
 
 def _created(instance: Instance) -> Json:
-    return _receipt(instance.instance_id, model_card=card_shape(instance.card))
+    return _receipt(instance.instance_id, model_card=card_shape(instance.card.listing()))
 
 
 def _preview_shape(card: ModelCard, wish: Wish, outcome: Plan | CoveyError, state: ClusterState) -> Json:
@@ -81,9 +94,10 @@ def routes(services: Services) -> APIRouter:
         )
 
     @router.get("/instance/placement")
-    async def placement(query: Annotated[Placement, Query()]) -> Json:
-        card, wish, state = await placer.find(query.model_id), await query.wish(placer), view.state
-        planned = await asyncio.to_thread(plan, card, state.offers(), wish)
+    async def placement(query: Annotated[Rehearsal, Query()]) -> Json:
+        card, wish, state = await placer.find(query.model_id, query.latest), await query.wish(placer), view.state
+        offers = state.offers(ignoring=state.instances if query.ignore_loaded else ())
+        planned = (await asyncio.to_thread(plan_thriftily, card, offers, wish)).plan
         return instance_shape(instantiate(planned, card, wish, state.nodes, new_id), state)
 
     @router.get("/instance/previews")
@@ -108,6 +122,25 @@ def routes(services: Services) -> APIRouter:
             context_limit=submitted.context_length or placer.defaults.context_limit,
         )
         return _created(await placer.place(Order(card, wish, ids=(submitted.id, *(runner for runner, _, _ in parts)))))
+
+    @router.get("/instance/await")
+    async def await_instance(model_id: str, timeout_seconds: Annotated[float, Query(ge=0, le=300)] = 0) -> Response:
+        model, deadline = parse_model_id(model_id), time.monotonic() + (timeout_seconds or math.inf)
+
+        async def events() -> AsyncIterator[bytes]:
+            yield KEEP_ALIVE
+            spoke_at, event = time.monotonic(), {"type": "timeout", "message": f"{model_id} has no instance."}
+            while not (found := [each for each in view.state.instances.values() if each.card.answers_to(model)]):
+                if time.monotonic() >= deadline:
+                    break
+                await view.changed(within=min(1, deadline - time.monotonic()))
+                if time.monotonic() > spoke_at + KEEP_ALIVE_SECONDS:
+                    spoke_at = time.monotonic()
+                    yield KEEP_ALIVE
+            ready = {"type": "ready", "instance": snake_cased(instance_shape(found[0], view.state))} if found else None
+            yield b"data: %b\n\n" % msgspec.json.encode(ready or event)
+
+        return StreamingResponse(events(), media_type="text/event-stream")
 
     @router.get("/instance/{instance_id}")
     async def instance(instance_id: InstanceId) -> Json:

@@ -1,12 +1,13 @@
 """The routes that show the cluster."""
 
+import re
 from typing import Any
 
 from fastapi import APIRouter
 from starlette.responses import JSONResponse, Response
 
-from covey.api.exo_shapes import Json, model_shape
-from covey.api.exo_state import state_shape
+from covey.api.exo_shapes import Json
+from covey.api.exo_state import state_sections, state_shape
 from covey.api.services import Services
 from covey.errors import CoveyError, Fault
 
@@ -21,7 +22,7 @@ def _descend(value: Any, path: str) -> Any:
 
 
 def routes(services: Services) -> APIRouter:
-    router, view, placer = APIRouter(), services.view, services.placer
+    router, view = APIRouter(), services.view
 
     @router.get("/health")
     async def health() -> Json:
@@ -37,17 +38,39 @@ def routes(services: Services) -> APIRouter:
 
     @router.get("/state/{path:path}")
     async def part_of_state(path: str) -> Response:
-        return JSONResponse(_descend(state_shape(view.state, services.history.last_index), path))
+        sections, first = state_sections(view.state, services.history.last_index), path.strip("/").partition("/")[0]
+        return JSONResponse(_descend({name: build() for name, build in sections.items() if first in (name, "")}, path))
 
     @router.get("/events")
     async def events() -> Response:
         return JSONResponse(list(services.history.events))
 
-    @router.get("/models")
-    @router.get("/v1/models")
-    async def models(status: str | None = None) -> Json:
-        placed = [] if status == "downloaded" else [instance.card for instance in view.state.instances.values()]
-        cards = {card.model_id: card for card in (*await placer.holdings(), *placed)}
-        return {"object": "list", "data": [model_shape(cards[model_id]) for model_id in sorted(cards)]}
+    @router.get("/onboarding")
+    async def onboarding() -> Json:
+        return {"completed": services.home.is_onboarded()}
+
+    @router.post("/onboarding")
+    async def complete_onboarding() -> Json:
+        services.home.complete_onboarding()
+        return {"completed": True}
+
+    @router.get("/v1/feature-flags")
+    async def feature_flags() -> Json:
+        return {"disaggregation": False}
+
+    @router.get("/v1/instance-links")
+    async def instance_links() -> list[Json]:
+        return []
+
+    @router.post("/v1/instance-links")
+    @router.put("/v1/instance-links/{link_id}")
+    @router.delete("/v1/instance-links/{link_id}")
+    async def change_link() -> None:
+        raise CoveyError("Prefill and decode links are not supported.", Fault.NOT_FOUND)
+
+    @router.post("/v1/cancel/{command_id}")
+    async def cancel(command_id: str) -> Json:
+        services.replies.cancel(re.split("[-_]", command_id)[-1])  # each dialect has its own prefix
+        return {"message": "Command cancelled.", "command_id": command_id}
 
     return router

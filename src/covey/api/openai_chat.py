@@ -102,11 +102,13 @@ def routes(services: Services) -> APIRouter:
     @router.post(_BENCH_PATH, openapi_extra=documented(ChatBody), name="bench")
     async def chat(request: Request) -> Response:
         body, is_benchmark = await read_body(request, ChatBody), request.scope["path"] == _BENCH_PATH
-        if not (model_id := body.model or services.default_model):
+        if not (model_id := body.model or services.settings.default_model):
             raise CoveyError("model: name one, or start the node with --default-model.")
         wanted = request.headers.get(INSTANCE_HEADER)
         opened = services.replies.open(
-            model_id, partial(body.translate, is_benchmark=is_benchmark), InstanceId(wanted) if wanted else None
+            model_id,
+            partial(body.translate, cards=services.cards, is_benchmark=is_benchmark),
+            InstanceId(wanted) if wanted else None,
         )
         if not body.stream:
             with opened as reply:

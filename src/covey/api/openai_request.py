@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from covey.chat.request import ChatRequest, Message, Sampling, choose_sampling
+from covey.control.cards import Cards
 from covey.models.card import ModelCard
 
 MAX_MESSAGES = 100_000
@@ -96,11 +97,13 @@ class ChatBody(BaseModel):
             options["enable_thinking"] = self.enable_thinking
         return options | (self.chat_template_kwargs or {})
 
-    def translate(self, card: ModelCard, is_benchmark: bool = False) -> ChatRequest:
+    def translate(self, card: ModelCard, cards: Cards, is_benchmark: bool = False) -> ChatRequest:
         chosen = self.model_dump(include=set(Sampling.__struct_fields__), exclude_none=True)
         return ChatRequest(
             messages=tuple(message.translate() for message in self.messages),
-            sampling=choose_sampling(card.sampling, chosen),
+            sampling=choose_sampling(
+                cards.sampling_advice(card, self._template_options().get("enable_thinking")), chosen
+            ),
             max_tokens=self.max_completion_tokens or self.max_tokens,
             stop=tuple(self.stop or ()),
             template_options=self._template_options(),

@@ -15,6 +15,7 @@ _STATUS = {
     Fault.DOES_NOT_FIT: 400,
     Fault.MODEL_NOT_FOUND: 404,
     Fault.NOT_FOUND: 404,
+    Fault.CANCELLED: 400,
     Fault.BUSY: 429,
     Fault.INTERNAL: 500,
     Fault.UNAVAILABLE: 503,

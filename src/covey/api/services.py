@@ -2,7 +2,11 @@
 
 from dataclasses import dataclass
 
+from covey.config.home import Home
+from covey.config.settings import Settings
+from covey.control.cards import Cards
 from covey.control.event_log import EventLog
+from covey.control.finder import ModelFinder
 from covey.control.placer import Placer
 from covey.control.replies import Replies
 from covey.control.view import ClusterView
@@ -11,7 +15,10 @@ from covey.control.view import ClusterView
 @dataclass(frozen=True)
 class Services:
     view: ClusterView
+    finder: ModelFinder
     placer: Placer
+    cards: Cards
     replies: Replies
     history: EventLog
-    default_model: str | None
+    home: Home
+    settings: Settings

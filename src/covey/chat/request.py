@@ -26,10 +26,8 @@ class Sampling(Struct, frozen=True, kw_only=True):
 
 
 def choose_sampling(advice: Mapping[str, float], chosen: Mapping[str, Any]) -> Sampling:
-    """What the caller chose, then the publisher's advice where it is in range, then the defaults."""
-    highest = {"temperature": 100, "top_k": 1 << 30, "top_p": 1, "min_p": 1}
-    sound = {key: value for key, value in advice.items() if 0 <= value <= highest[key]}
-    values: dict[str, Any] = {"seed": secrets.randbits(63), **sound, **chosen}
+    """What the caller chose, then the advice for the model, then the defaults."""
+    values: dict[str, Any] = {"seed": secrets.randbits(63), **advice, **chosen}
     return Sampling(**values | {"top_k": int(values.get("top_k", 0))})
 
 

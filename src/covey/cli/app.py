@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from covey import __version__
-from covey.cli import bench, doctor, keys, load, run, serve, status, unload
+from covey.cli import bench, doctor, keys, load, models, pull, rm, run, serve, status, unload
 from covey.errors import CoveyError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -18,6 +18,9 @@ for command in (
     status.status,
     load.load,
     unload.unload,
+    models.models,
+    pull.pull,
+    rm.rm,
     doctor.doctor,
     bench.bench,
 ):

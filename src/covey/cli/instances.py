@@ -8,15 +8,14 @@ from typing import Annotated, NamedTuple
 
 import typer
 from rich.console import Console
-from rich.progress import BarColumn, Progress, TextColumn
 
 from covey.cli.client import Json, NodeClient
+from covey.cli.progress import Bars, describe_download
 from covey.config.home import Home
 from covey.config.settings import Settings
 from covey.errors import CoveyError, Fault
 from covey.models.ids import LOCAL, split_tag
 from covey.models.library import link_model
-from covey.units import format_size
 
 
 class Sharding(StrEnum):
@@ -24,7 +23,9 @@ class Sharding(StrEnum):
     TENSOR = "tensor"
 
 
-ModelArgument = Annotated[str, typer.Argument(help="owner/repo, local/NAME or a path, with an optional :QUANT.")]
+ModelArgument = Annotated[
+    str, typer.Argument(help="A short name, owner/repo, local/NAME or a path, with an optional :QUANT.")
+]
 NodesOption = Annotated[int | None, typer.Option(min=1, metavar="N", help="Use exactly this many nodes.")]
 ShardingOption = Annotated[
     Sharding | None, typer.Option(case_sensitive=False, help="How to split the model. Default: the fastest way.")
@@ -102,6 +103,15 @@ def resolve_model(text: str, settings: Settings) -> str:
     return text
 
 
+def placement_fields(model_id: str, nodes: int | None, sharding: Sharding | None) -> Json:
+    return {
+        "model_id": model_id,
+        "sharding": sharding.title() if sharding else "Fastest",
+        "min_nodes": nodes or (2 if sharding == Sharding.TENSOR else 1),
+        **({"max_nodes": nodes} if nodes else {}),
+    }
+
+
 def find_or_place(
     client: NodeClient,
     model_id: str,
@@ -124,11 +134,7 @@ def find_or_place(
                 return placed.instance_id, False
             if not placed.details["openRequests"]:  # it is to stay from now on, which takes a new instance
                 client.call("DELETE", f"/instance/{placed.instance_id}")
-    body = {
-        "model_id": model_id,
-        "sharding": sharding.title() if sharding else "Fastest",
-        "min_nodes": nodes or (2 if sharding == Sharding.TENSOR else 1),
-        "max_nodes": nodes,
+    body = placement_fields(model_id, nodes, sharding) | {
         "context_length": context,
         "draft_model_id": draft,
         "on_demand": on_demand,
@@ -138,10 +144,8 @@ def find_or_place(
 
 
 def _progress_of(part: Part, download: Json) -> tuple[float, str]:
-    if ongoing := download.get("DownloadOngoing"):
-        progress = ongoing["downloadProgress"]
-        done, total = progress["downloaded"]["inBytes"], progress["total"]["inBytes"]
-        return done / total, f"fetching {format_size(done)} of {format_size(total)}, {progress['etaMs'] // 1000} s left"
+    if part.status == "Idle" and "DownloadCompleted" not in download:
+        return describe_download(download)
     if part.status == "Loading":
         return part.details["layersLoaded"] / part.details["totalLayers"], "loading"
     return (
@@ -152,10 +156,7 @@ def _progress_of(part: Part, download: Json) -> tuple[float, str]:
 
 
 def wait_until_ready(client: NodeClient, instance_id: str) -> Placed:
-    console = Console(stderr=True)
-    columns = (TextColumn("{task.description}", markup=False), BarColumn(), TextColumn("{task.fields[note]}"))
-    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bars:
-        announced = time.monotonic()
+    with Bars() as bars:
         while True:
             state = client.state()
             if (placed := read_instances(state).get(instance_id)) is None:
@@ -168,20 +169,12 @@ def wait_until_ready(client: NodeClient, instance_id: str) -> Placed:
                 raise CoveyError(placed.failure, Fault.UNAVAILABLE)
             if all(part.status in ("Ready", "Running") for part in placed.parts):
                 return placed
-            if [task.description for task in bars.tasks] != (labels := [part.label for part in placed.parts]):
-                for task in bars.task_ids:
-                    bars.remove_task(task)
-                for label in labels:
-                    bars.add_task(label, total=1, note="")
-            for task, part in zip(bars.task_ids, placed.parts, strict=True):
-                own = (
-                    each
-                    for each in state["downloads"][part.node_id]
-                    if next(iter(each.values()))["instanceId"] == instance_id
-                )
-                fraction, note = _progress_of(part, next(own))
-                bars.update(task, completed=fraction, note=note)
-            if not console.is_terminal and time.monotonic() > announced + 10:
-                announced = time.monotonic()
-                typer.echo("; ".join(f"{task.description} {task.fields['note']}" for task in bars.tasks), err=True)
+            own = {
+                entry["nodeId"]: tagged
+                for entries in state["downloads"].values()
+                for tagged in entries
+                for entry in tagged.values()
+                if entry["instanceId"] == instance_id
+            }
+            bars.show({part.label: _progress_of(part, own[part.node_id]) for part in placed.parts})
             time.sleep(0.15)

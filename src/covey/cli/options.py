@@ -36,6 +36,7 @@ NoDiscovery = Annotated[bool, _switch("Cluster", "--no-discovery", "Do not look 
 ModelsDir = Annotated[list[Path] | None, _option("Models", "A folder of local/NAME models. Repeatable.", "DIR")]
 StoreFolder = Annotated[Path | None, _option("Models", "Where shards are kept. Default: in --home.", "DIR")]
 Offline = Annotated[bool, _switch("Models", "--offline", "Never contact the Hub.")]
+SpareCopies = Annotated[int | None, _option("Models", "Keep each loaded tensor on N more nodes. Default: 0.", "N")]
 DownloadLimit = Annotated[str | None, _option("Models", "The most that a chat may download. Default: 10GB.", "SIZE")]
 Context = Annotated[int | None, _option("Models", "Context length. Default: the model's, or what fits.", "N")]
 KvType = Annotated[str | None, _option("Models", "The KV cache's type. Default: f16.", "f16|q8_0")]

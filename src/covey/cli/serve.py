@@ -42,6 +42,7 @@ def serve(
     models_dir: options.ModelsDir = None,
     store: options.StoreFolder = None,
     offline: options.Offline = False,
+    spare_copies: options.SpareCopies = None,
     download_limit: options.DownloadLimit = None,
     context: options.Context = None,
     kv_type: options.KvType = None,

@@ -1,6 +1,7 @@
 """`covey status`."""
 
 import json
+from collections.abc import Iterable
 from typing import Annotated
 
 import typer
@@ -60,6 +61,20 @@ def _instances(instances: list[Placed]) -> Table:
     return rows
 
 
+def _survival(model: Json, state: Json) -> list[str]:
+    def names(nodes: Iterable[str]) -> str:
+        return " or ".join(sorted(state["nodeIdentities"].get(node, {}).get("friendlyName", node) for node in nodes))
+
+    fatal, head = model["fatal_losses"], f"Offline, {model['id']}"
+    if not fatal:
+        return [f"{head} survives the loss of any one node."]
+    lines = [f"{head} survives the loss of {safe}."] if (safe := names(state["nodeOffers"].keys() - fatal)) else []
+    for reason in sorted(set(fatal.values())):
+        hint = " --spare-copies 1 prevents that." if "weights" in reason else ""
+        lines.append(f"{head} stops without {names(node for node in fatal if fatal[node] == reason)}: {reason}.{hint}")
+    return lines
+
+
 def status(
     invocation: typer.Context,
     as_json: Annotated[bool, typer.Option("--json", help="Print the whole of /state.")] = False,
@@ -68,13 +83,16 @@ def status(
     port: options.Port = None,
     api_key: options.ApiKey = None,
 ) -> None:
-    """Show the cluster's nodes, links, instances and shards."""
-    state = require_node(load_settings(invocation.params)).state()
+    """Show the cluster's nodes, links, instances and shards, and which losses it would survive."""
+    client = require_node(load_settings(invocation.params))
+    state = client.state()
     if as_json:
         typer.echo(json.dumps(state, indent=2))
         return
     instances = list(read_instances(state).values())
     problems = [f"{each.model_id}: {each.failure}" for each in instances if each.failure]
     problems += [node["reason"] for node in state["refusedNodes"]]
+    for model in client.call("GET", "/models/stored", query={"loaded": True})["data"] if instances else ():
+        problems += _survival(model, state) if len(state["nodeOffers"]) > 1 else []
     links: list[Table | str] = [_links(state), ""] if len(state["nodeOffers"]) > 1 else []
     print_plainly(_nodes(state), "", *links, _instances(instances) if instances else "No model is loaded.", *problems)

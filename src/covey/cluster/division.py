@@ -51,8 +51,13 @@ def assess(footprint: Footprint, offers: Sequence[Offer], shards: Sequence[Shard
     return Division(int(np.ceil(missing)), cost, tuple(shards))
 
 
-def divide_layers(footprint: Footprint, offers: Sequence[Offer], favours_one_stream: bool) -> Division | None:
-    """The best legal cuts for these nodes in this order, if there are any."""
+def divide_layers(
+    footprint: Footprint,
+    offers: Sequence[Offer],
+    favours_one_stream: bool,
+    tolls: Sequence[NDArray[np.float64]] | None = None,
+) -> Division | None:
+    """The best legal cuts for these nodes in this order, if there are any. `tolls` add to each stage's cost."""
     layers = len(footprint.card.layers)
     if len(offers) == 1:
         return assess(footprint, offers, [Shard(0, layers, layers)])
@@ -67,7 +72,7 @@ def divide_layers(footprint: Footprint, offers: Sequence[Offer], favours_one_str
         missing = np.maximum(0, footprint.ram_needed(loads, role, offer) - offer.ram)
         # One stream waits for the sum of the stages, and many for the slowest. The squares even the stages out.
         costs = missing * _MISSING_BYTE_SECONDS + seconds * seconds / compute_seconds(footprint, share, offer)
-        costs += seconds * favours_one_stream
+        costs += seconds * favours_one_stream + (tolls[rank - 1] if tolls else 0)
         totals = np.where(illegal, np.inf, best[:, None] + costs)
         starts.append(totals.argmin(axis=0))
         best = totals.min(axis=0)

@@ -60,6 +60,7 @@ class Instance(Struct, frozen=True):
     on_demand: bool = False  # it gives way when idle; otherwise a user placed it, and it stays
     is_replacement: bool = False  # for an earlier placement, so replies may be waiting
     is_degraded: bool = False  # not as wished, for want of nodes
+    is_makeshift: bool = False  # cut to fit what was on the disks, and to be cut better at leisure
     crashes: int = 0  # of the placements just before this one
     problem: str | None = None  # why it cannot be placed again
     successor: "Instance | None" = None  # the placement whose shards are being fetched

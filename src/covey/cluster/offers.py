@@ -1,12 +1,19 @@
 """What the planner knows of the nodes and of the links between them."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
+import numpy as np
 from msgspec import Struct
+from numpy.typing import NDArray
 
 from covey.cluster.instances import NodeId
 from covey.hardware.devices import Cpu, Gpu
+from covey.models.card import ModelCard
+from covey.models.listing import Listing
+from covey.models.shard import Shard
+
+FULL = 255
 
 
 class Link(Struct, frozen=True):
@@ -17,6 +24,29 @@ class Link(Struct, frozen=True):
     host: str | None = None
 
 
+class Stock(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """What one node holds of one model."""
+
+    key: str
+    content_id: str
+    listing: Listing
+    layers: bytes  # how much of each, from 0 to FULL
+    size: int
+    folder: str
+    in_place: bool = False  # these are the user's own files
+    shards: tuple[Shard, ...] = ()  # the complete ones, newest first
+    begun: tuple[tuple[Shard, int], ...] = ()  # with their bytes so far
+
+
+def held_shares(card: ModelCard, stock: Iterable[Stock]) -> NDArray[np.float64]:
+    """Of each layer. Parts that add up to a layer are taken to be different ones."""
+    content_id, shares = card.source.content_id, np.zeros(len(card.layers))
+    for each in stock:
+        if each.content_id == content_id:
+            shares += np.frombuffer(each.layers, np.uint8) / FULL
+    return np.minimum(1, shares)
+
+
 class Offer(NamedTuple):
     """The memory that a node has left, and its speed."""
 
@@ -24,6 +54,7 @@ class Offer(NamedTuple):
     gpus: tuple[Gpu, ...] = ()
     cpu: Cpu = Cpu()
     links: Mapping[NodeId, Link] = {}
+    stock: tuple[Stock, ...] = ()
 
     @property
     def backend(self) -> str:

@@ -8,8 +8,9 @@ from msgspec.structs import replace
 
 from covey.cluster.instances import Instance, InstanceId, Wish
 from covey.cluster.offers import Offers
-from covey.cluster.placement import Plan, instantiate, plan, predict
+from covey.cluster.placement import Plan, instantiate, predict
 from covey.cluster.state import ClusterState
+from covey.cluster.thrift import plan_thriftily
 from covey.errors import CoveyError, Fault
 from covey.models.card import ModelCard
 
@@ -43,15 +44,21 @@ def back_off(crashes: int) -> float:
     return 0 if crashes < 2 else min(MAX_BACK_OFF_SECONDS, 1 << min(10, crashes - 2))
 
 
-def replan(instance: Instance, offers: Offers) -> tuple[Plan, bool]:
-    """As it was asked for, or failing that in any way at all. Also says whether it had to give way."""
-    wish = instance.wish
+class Replanned(NamedTuple):
+    plan: Plan
+    is_makeshift: bool
+    is_degraded: bool = False
+
+
+def replan(instance: Instance, offers: Offers, is_broken: bool = False) -> Replanned:
+    """As it was asked for, or failing that in any way at all."""
+    wish, context = instance.wish, instance.capacity.context if is_broken else None
     try:
-        return plan(instance.card, offers, wish), False
+        return Replanned(*plan_thriftily(instance.card, offers, wish, context))
     except CoveyError:
         limit = wish.context or wish.context_limit
         anyhow = Wish(context_limit=limit, sequences=wish.sequences, kv_type=wish.kv_type)
-        return plan(instance.card, offers, anyhow), True
+        return Replanned(*plan_thriftily(instance.card, offers, anyhow, context), is_degraded=True)
 
 
 @dataclass
@@ -92,9 +99,7 @@ class Reconciler:
                 return changes
         return []
 
-    def make_room(
-        self, state: ClusterState, attempt: Callable[[Offers], tuple[Plan, bool]]
-    ) -> tuple[Plan, bool, list[Change]]:
+    def make_room(self, state: ClusterState, attempt: Callable[[Offers], Replanned]) -> tuple[Replanned, list[Change]]:
         """Plans with what is free, or else with the memory of as few idle on-demand instances as will do."""
         idle = [
             each.instance_id
@@ -104,24 +109,24 @@ class Reconciler:
         idle.sort(key=lambda key: self._watches[key].active_at if key in self._watches else 0)
         for count in range(len(idle) + 1):
             try:
-                planned, is_degraded = attempt(state.offers(ignoring=idle[:count]))
+                planned = attempt(state.offers(ignoring=idle[:count]))
             except CoveyError as error:
                 if count == len(idle) or error.fault != Fault.DOES_NOT_FIT:
                     raise
                 continue
             leaving = idle[:count]
             for key in reversed(idle[:count]):
-                if _fits(planned, state.offers(ignoring=set(leaving) - {key})):
+                if _fits(planned.plan, state.offers(ignoring=set(leaving) - {key})):
                     leaving.remove(key)
-            return planned, is_degraded, [Change(key, None, "another model needs its memory") for key in leaving]
+            return planned, [Change(key, None, "another model needs its memory") for key in leaving]
         raise AssertionError("the last attempt raises")
 
     def place(
         self, state: ClusterState, card: ModelCard, wish: Wish, on_demand: bool, ids: Iterator[str] | None = None
     ) -> list[Change]:
         """The last change is the new instance."""
-        planned, _, evictions = self.make_room(state, lambda offers: (plan(card, offers, wish), False))
-        instance = instantiate(planned, card, wish, state.nodes, ids.__next__ if ids else self.new_id)
+        planned, evictions = self.make_room(state, lambda offers: Replanned(*plan_thriftily(card, offers, wish)))
+        instance = instantiate(planned.plan, card, wish, state.nodes, ids.__next__ if ids else self.new_id)
         given_up = [
             Change(each.instance_id, None, "it is placed afresh")
             for each in state.instances.values()
@@ -133,10 +138,12 @@ class Reconciler:
             Change(instance.instance_id, replace(instance, on_demand=on_demand), "it was asked for"),
         ]
 
-    def _replacement(self, state: ClusterState, old: Instance, planned: Plan, is_degraded: bool) -> Instance:
-        new = instantiate(planned, old.card, old.wish, state.nodes, self.new_id)
+    def _replacement(self, state: ClusterState, old: Instance, planned: Replanned) -> Instance:
+        new = instantiate(planned.plan, old.card, old.wish, state.nodes, self.new_id)
         kept = {"instance_id": old.instance_id, "on_demand": old.on_demand}
-        return replace(new, **kept, is_replacement=True, is_degraded=is_degraded)
+        return replace(
+            new, **kept, is_replacement=True, is_degraded=planned.is_degraded, is_makeshift=planned.is_makeshift
+        )
 
     def _repair(self, state: ClusterState, instance: Instance, watch: _Watch, now: float) -> list[Change]:
         key, lost, failure = instance.instance_id, state.lost_nodes(instance), state.failure(instance)
@@ -161,10 +168,10 @@ class Reconciler:
             return []
         watch.planned_at, watch.planned_for = now, nodes
         try:
-            planned, is_degraded, evictions = self.make_room(state, lambda offers: replan(instance, offers))
+            planned, evictions = self.make_room(state, lambda offers: replan(instance, offers, is_broken=True))
         except CoveyError as error:
             return [] if instance.problem else [Change(key, replace(instance, problem=str(error)), str(error))]
-        repaired = replace(self._replacement(state, instance, planned, is_degraded), crashes=0 if lost else crashes + 1)
+        repaired = replace(self._replacement(state, instance, planned), crashes=0 if lost else crashes + 1)
         return [*evictions, Change(key, repaired, failure.message)]
 
     def _improve(self, state: ClusterState, instance: Instance, watch: _Watch, now: float) -> list[Change]:
@@ -179,21 +186,22 @@ class Reconciler:
             return self._hand_over(state, instance, instance.successor, watch, is_quiet)
         nodes = _roll_call(state)
         may_gain = instance.is_replacement or instance.wish.sharding is None
-        if nodes == watch.planned_for or not (must_move or (may_gain and state.is_ready(instance))):
+        is_planned = nodes == watch.planned_for and not instance.is_makeshift
+        if is_planned or not (must_move or (may_gain and state.is_ready(instance))):
             return []
         watch.planned_at, watch.planned_for = now, nodes
         offers = state.offers(ignoring=[key])
+        settled = replace(instance, is_makeshift=False)
+        staying = [Change(key, settled, "it stays as it was repaired")] if instance.is_makeshift else []
         try:
-            planned, is_degraded = replan(instance, offers)
+            planned = replan(instance, offers)
         except CoveyError:
-            return []
-        if not must_move and not _is_better(instance, planned, is_degraded, offers):
-            return []
-        successor = self._replacement(state, instance, planned, is_degraded)
+            return staying
+        if not must_move and not _is_better(instance, planned, offers):
+            return staying
+        successor = self._replacement(state, instance, planned)
         return [
-            Change(
-                key, replace(instance, successor=successor), "a node is leaving" if must_move else "it can do better"
-            )
+            Change(key, replace(settled, successor=successor), "a node is leaving" if must_move else "it can do better")
         ]
 
     def _hand_over(
@@ -214,7 +222,7 @@ class Reconciler:
         """Two coordinators, in a partition that has healed, gave out the same memory."""
         key = instance.instance_id
         try:
-            moved = self._replacement(state, instance, *replan(instance, state.offers(ignoring=[key])))
+            moved = self._replacement(state, instance, replan(instance, state.offers(ignoring=[key])))
         except CoveyError as error:
             # No node has this boot, so the runners stop, and the instance waits like any other that lost its nodes.
             stopped = tuple(replace(each, boot="") for each in instance.assignments)
@@ -236,9 +244,12 @@ def _fits(placement: Plan | Instance, offers: Offers) -> bool:
     )
 
 
-def _is_better(instance: Instance, planned: Plan, is_degraded: bool, offers: Offers) -> bool:
-    if is_degraded != instance.is_degraded:
+def _is_better(instance: Instance, replanned: Replanned, offers: Offers) -> bool:
+    if replanned.is_degraded != instance.is_degraded:
         return instance.is_degraded
+    planned = replanned.plan
+    if instance.is_makeshift:
+        return [each[:2] for each in planned.shards] != [(each.node_id, each.shard) for each in instance.assignments]
     gain = planned.tokens_per_second / predict(instance, offers)
     regains_context = instance.is_replacement and planned.capacity.context >= 2 * instance.capacity.context
     return gain >= _WORTH_A_MOVE or (regains_context and gain >= 1 / _WORTH_A_MOVE)

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from msgspec import Struct
 
 from covey.cluster.instances import Instance, NodeId
+from covey.models.listing import Listing
 
 
 class Record(Struct, frozen=True):
@@ -13,13 +14,18 @@ class Record(Struct, frozen=True):
     generation: int  # raised when a deleted key is used again
     revision: int  # raised on every write
     author: NodeId
-    value: Instance | None  # None is a tombstone
+    value: Instance | None
     gave_way: bool = False  # the cluster unloaded it, not a user, so a request may load the model again
+    card: Listing | None = None  # a custom card, in place of an instance
+
+    @property
+    def is_deleted(self) -> bool:
+        return self.value is None and self.card is None
 
     @property
     def precedence(self) -> tuple[int, bool, int, str]:
         """No clock takes part. A deletion beats every edit of its generation, even one made later in a partition."""
-        return self.generation, self.value is None, self.revision, self.author
+        return self.generation, self.is_deleted, self.revision, self.author
 
 
 Records = Mapping[str, Record]
@@ -34,13 +40,20 @@ def merge(records: Records, incoming: Iterable[Record]) -> Records:
     return merged
 
 
-def revise(records: Records, key: str, value: Instance | None, author: NodeId, gave_way: bool = False) -> Record:
+def revise(
+    records: Records, key: str, value: Instance | Listing | None, author: NodeId, gave_way: bool = False
+) -> Record:
     """The record that sets `key` to `value`, or deletes it."""
+    instance, card = (None, value) if isinstance(value, Listing) else (value, None)
     last = records.get(key)
     if last is None:
-        return Record(key, 0, 0, author, value, gave_way)
-    revived = last.value is None and value is not None
-    return Record(key, last.generation + revived, last.revision + 1, author, value, gave_way)
+        return Record(key, 0, 0, author, instance, gave_way, card)
+    revived = last.is_deleted and value is not None
+    return Record(key, last.generation + revived, last.revision + 1, author, instance, gave_way, card)
+
+
+def card_key(model_id: str) -> str:
+    return f"card/{model_id}"  # no instance id has a slash
 
 
 def digest(records: Records) -> bytes:

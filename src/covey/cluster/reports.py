@@ -3,9 +3,11 @@
 from msgspec import Struct
 
 from covey.cluster.instances import InstanceId, NodeId, RunnerId
-from covey.cluster.offers import Link
+from covey.cluster.offers import Link, Stock
 from covey.errors import Failure
 from covey.hardware.devices import Cpu, Gpu, Identity, Memory, Vitals
+from covey.models.listing import Listing
+from covey.models.shard import Shard
 
 
 class _Status(Struct, frozen=True, tag=True):
@@ -65,19 +67,33 @@ RunnerStatus = (
 )
 
 
-class Download(Struct, frozen=True):
+class Download(Struct, frozen=True, omit_defaults=True):
     """A shard's way to the disk, in bytes of its source."""
 
+    key: str
+    shard: Shard
+    listing: Listing
+    was_asked_for: bool = False  # by a user, and not only for an instance
     done: int = 0
+    at_start: int = 0
     total: int = 0
-    seconds: float = 0.0
+    from_hub: int = 0
+    from_peers: int = 0
+    speed: float = 0.0
+    is_sharing: bool = False  # it may yet pass columns on to other ranks
+    is_paused: bool = False
+    problem: str | None = None  # what it is waiting for
+    failure: Failure | None = None
     folder: str | None = None  # set once it is complete
     in_place: bool = False
+
+    @property
+    def is_moving(self) -> bool:
+        return not (self.folder or self.is_paused or self.problem or self.failure)
 
 
 class RunnerReport(Struct, frozen=True):
     status: RunnerStatus = RunnerIdle()
-    download: Download = Download()
     peak_memory: int = 0
     port: int | None = None  # where runners of higher rank reach it
 
@@ -106,6 +122,10 @@ class NodeReport(Struct, frozen=True, kw_only=True):
     links: dict[NodeId, Link] = {}
     members: tuple[NodeId, ...] = ()  # the nodes that it sees
     runners: dict[RunnerId, RunnerReport] = {}
+    stock: tuple[Stock, ...] = ()
+    downloads: tuple[Download, ...] = ()
+    errands_done: int = 0
+    spare_copies: int = 0
     prefetched: dict[RunnerId, bool] = {}  # whether a successor's shard could be fetched
     demand: dict[InstanceId, tuple[int, int]] = {}  # its API's open requests, and a count that rises with any use
     records_digest: bytes = b""

@@ -8,11 +8,13 @@ from functools import cached_property
 from msgspec.structs import replace
 
 from covey.cluster.instances import Allocation, Assignment, Instance, InstanceId, NodeId
-from covey.cluster.offers import Offer
+from covey.cluster.offers import Offer, held_shares
 from covey.cluster.records import Records
-from covey.cluster.reports import NodeReport, RunnerFailed, RunnerReady, RunnerReport, RunnerRunning, Stranger
+from covey.cluster.reports import Download, NodeReport, RunnerFailed, RunnerReady, RunnerReport, RunnerRunning, Stranger
 from covey.errors import CoveyError, Failure, Fault
 from covey.hardware.devices import Cpu, Speed
+from covey.models.card import ModelCard
+from covey.models.listing import Listing
 
 _MOST_CRASHES = 4
 
@@ -26,6 +28,27 @@ class ClusterState:
     @cached_property
     def instances(self) -> dict[InstanceId, Instance]:
         return {record.value.instance_id: record.value for record in self.records.values() if record.value}
+
+    @cached_property
+    def custom_cards(self) -> dict[str, Listing]:
+        return {record.card.model_id: record.card for record in self.records.values() if record.card}
+
+    def absent_bytes(self, card: ModelCard) -> int:
+        """About how much of a model's download no node holds."""
+        shares = held_shares(card, (each for node in self.nodes.values() for each in node.stock))
+        lacking = [layer.weight_bytes for layer, share in zip(card.layers, shares, strict=True) if share < 0.9]
+        return card.download_bytes * sum(lacking) // max(1, sum(layer.weight_bytes for layer in card.layers))
+
+    def download(self, card: ModelCard, assignment: Assignment) -> Download | None:
+        node, wanted = self.nodes.get(assignment.node_id), (card.source.key, assignment.shard)
+        return next((each for each in node.downloads if (each.key, each.shard) == wanted), None) if node else None
+
+    def hold_up(self, instance: Instance) -> str | None:
+        """Why one of its shards is not coming any nearer."""
+        for assignment in instance.assignments:
+            if (download := self.download(instance.card, assignment)) and (download.is_paused or download.problem):
+                return f"The download on {assignment.node_name} is paused." if download.is_paused else download.problem
+        return None
 
     @property
     def coordinator(self) -> NodeId:
@@ -116,7 +139,7 @@ class ClusterState:
             gpus = tuple(replace(gpu, available=max(0, gpu.available - taken[gpu.name])) for gpu in node.gpus)
             ram = max(0, node.ram_budget - sum(each.ram_bytes for each in given[node_id]))
             if node.is_worker and not node.is_leaving:
-                offers[node_id] = Offer(ram, gpus, self._steadied(node), node.links)
+                offers[node_id] = Offer(ram, gpus, self._steadied(node), node.links, node.stock)
         return offers
 
     def _steadied(self, node: NodeReport) -> Cpu:

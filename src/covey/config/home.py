@@ -32,6 +32,10 @@ class _KnownPeers(_File):
     peers: dict[str, tuple[str, int]]  # by node id
 
 
+class _Onboarding(_File):
+    completed: bool
+
+
 class Address(_File):
     """How commands on this machine reach the node that is running."""
 
@@ -89,6 +93,13 @@ class Home:
 
     def save_known_peers(self, peers: dict[str, tuple[str, int]]) -> None:
         self._write("peers.json", _KnownPeers(peers))
+
+    def is_onboarded(self) -> bool:
+        saved = self._read("onboarding.json", _Onboarding)
+        return saved is not None and saved.completed
+
+    def complete_onboarding(self) -> None:
+        self._write("onboarding.json", _Onboarding(True))
 
     def address(self) -> Address | None:
         """A node that was killed leaves its address behind, so the lock has the last word."""

@@ -88,6 +88,7 @@ class Settings(BaseModel):
     no_worker: bool = False
     models_dir: list[_Folder] = []
     offline: bool = False
+    spare_copies: int = Field(0, ge=0, le=64)
     download_limit: _Size = ByteSize(10**10)
     context: int | None = Field(None, ge=16, le=1 << 24)
     kv_type: KvType = "f16"

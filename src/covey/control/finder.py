@@ -1,117 +1,93 @@
-"""Finds a model on the Hub, on this node or on another. Every method blocks, so callers use a thread."""
+"""Finds a model on any node, or else on the Hub. Every method blocks, so callers use a thread."""
 
 import contextlib
-from collections.abc import Sequence
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from msgspec.structs import replace
 
 from covey.cluster.instances import NodeId
-from covey.control.peer_files import PeerFiles, lend_library
-from covey.engines.llamacpp.ggml import quantize
-from covey.errors import CoveyError, Fault, bad_model
+from covey.control.originals import read_card
+from covey.control.shelf import CARDS, DESCRIBE, LOOK_UP, Found
+from covey.control.view import ClusterView
+from covey.errors import CoveyError, Fault
 from covey.mesh.session import Mesh
-from covey.mesh.topics import Service
-from covey.models.card import ModelCard, describe
-from covey.models.checkpoint import Checkpoint
-from covey.models.files import Files, LocalFiles, fingerprint
-from covey.models.hub import HubFiles
-from covey.models.ids import LOCAL, ModelId, parse_model_id
-from covey.models.library import Library
-from covey.models.source import HubOrigin, LocalOrigin, Selection, Source, open_checkpoint, select_files
-from covey.models.store import Store
+from covey.mesh.topics import Answer, Message, Service
+from covey.models import hub
+from covey.models.card import ModelCard
+from covey.models.description import Description
+from covey.models.ids import parse_model_id
+from covey.models.source import HubOrigin, Source, select_files
 
-_HOLDINGS = Service[None, list[ModelCard]]("holdings", None, list[ModelCard])
-
-
-def _card(model_id: str, files: Files, source: Source) -> ModelCard:
-    return describe(model_id, source, open_checkpoint(files, source.selection, quantize))
-
-
-def _fingerprint(files: Files, selection: Selection) -> str:
-    return fingerprint(files, selection.files_read(files))
+_ANSWER_SECONDS = 30
 
 
 class ModelFinder:
-    def __init__(self, mesh: Mesh, node_id: NodeId, library: Library, store: Store, offline: bool) -> None:
-        self._mesh, self._node_id, self._library, self._store, self._offline = mesh, node_id, library, store, offline
-        self._own_cards: dict[tuple[str, str], ModelCard] = {}  # by name and stamp
-        lend_library(mesh, node_id, library)
-        mesh.serve(_HOLDINGS, node_id, lambda _: self._own_holdings())
+    def __init__(self, mesh: Mesh, view: ClusterView, offline: bool, scratch: Path) -> None:
+        self.mesh, self.view, self.is_offline, self._scratch = mesh, view, offline or hub.is_switched_off(), scratch
 
-    def card(self, model_id: str, nodes: Sequence[NodeId]) -> ModelCard:
-        model = parse_model_id(model_id)
-        if model.local_name is not None:
-            return self._local_card(model_id, model, *self._find_holder(model.local_name, nodes))
-        try:
-            files = self._hub_files(model.name)
-        except CoveyError as error:
-            if error.fault == Fault.UNAVAILABLE or self._offline:
-                for card in self.holdings(nodes):
-                    if card.answers_to(model):
-                        return replace(card, model_id=model_id)
-            raise
-        return _card(model_id, files, Source(HubOrigin(model.name, files.revision), select_files(model, files)))
+    def ask_all(
+        self, service: Service[Message, Answer], question: Message, but: NodeId | None = None
+    ) -> dict[NodeId, Answer | CoveyError]:
+        """In one order on every node, so that all of them come to the same result."""
 
-    def holdings(self, nodes: Sequence[NodeId]) -> list[ModelCard]:
-        """The models in these nodes' folders, and the Hub models of which they store a shard."""
-        cards = []
-        for node in nodes:
-            with contextlib.suppress(CoveyError):
-                cards += self._mesh.ask(_HOLDINGS, node, None, timeout=10)
-        return cards
+        def ask(node: NodeId) -> Answer | CoveyError:
+            try:
+                return self.mesh.ask(service, node, question, _ANSWER_SECONDS)
+            except CoveyError as error:
+                return error
 
-    def checkpoint(self, source: Source) -> Checkpoint:
-        origin = source.origin
-        files: Files | None
-        if isinstance(origin, HubOrigin):
-            files = self._hub_files(origin.repo, origin.revision)
-        elif (files := self._own_copy(source)) is None:
-            files = PeerFiles(self._mesh, NodeId(origin.holder), origin.name)
-            if files.stamp() != origin.stamp:
-                raise bad_model(f"The files of local/{origin.name} have changed. Load it again.")
-        return open_checkpoint(files, source.selection, quantize)
+        nodes = sorted(self.view.state.nodes.keys() - {but})
+        with ThreadPoolExecutor(16) as pool:
+            return dict(zip(nodes, pool.map(ask, nodes), strict=True))
 
-    def usable_in_place(self, source: Source) -> list[Path] | None:
-        """The user's own GGUF files of this model, if they are on this node."""
-        files = None if source.selection.import_type else self._own_copy(source)
-        return [files.paths[part] for part in source.selection.parts] if files else None
-
-    def _own_copy(self, source: Source) -> LocalFiles | None:
-        origin = source.origin
-        if not isinstance(origin, LocalOrigin) or (files := self._library.find(origin.name)) is None:
-            return None
-        is_complete = set(source.selection.parts) <= set(files.names)
-        return files if is_complete and _fingerprint(files, source.selection) == origin.fingerprint else None
-
-    def _hub_files(self, repo: str, revision: str | None = None) -> HubFiles:
-        if self._offline:
-            raise CoveyError(f"{repo} is not stored here, and this node is --offline.", Fault.MODEL_NOT_FOUND)
-        return HubFiles(repo, revision)
-
-    def _find_holder(self, name: str, nodes: Sequence[NodeId]) -> tuple[NodeId, LocalFiles | PeerFiles]:
-        # In one order on every node, so that all of them name the same source.
-        for node in sorted(nodes):
-            with contextlib.suppress(CoveyError):
-                files = self._library.find(name) if node == self._node_id else PeerFiles(self._mesh, node, name)
-                if files:
-                    return node, files
-        raise CoveyError(
-            f"Model local/{name} was not found: no node has {name}.gguf or a folder {name} in a --models-dir.",
-            Fault.MODEL_NOT_FOUND,
+    def card(self, model_id: str, latest: bool = False) -> ModelCard:
+        """`latest` asks the Hub even about a model that is stored."""
+        model, answers = parse_model_id(model_id), self.ask_all(LOOK_UP, model_id).values()
+        found, state = [each for each in answers if isinstance(each, Found)], self.view.state
+        original = next((each.original for each in found if each.original), None)
+        # A revision that is all here beats a newer one that is not.
+        by_merit = sorted(
+            (pair for each in found for pair in each.stored), key=lambda pair: (state.absent_bytes(pair[1]), -pair[0])
         )
+        stored = replace(by_merit[0][1], model_id=model_id) if by_merit else None
+        if model.local_name is not None:
+            errors = [each for each in answers if isinstance(each, CoveyError) and each.fault != Fault.UNAVAILABLE]
+            if card := original or (None if errors else stored):
+                return card
+            name = model.local_name
+            absent = f"Model local/{name} was not found: no node has {name}.gguf or a folder {name} in a --models-dir."
+            raise errors[0] if errors else CoveyError(absent, Fault.MODEL_NOT_FOUND)
+        held = min(filter(None, (stored, original)), key=state.absent_bytes, default=None)
+        if held and (
+            self.is_offline or not latest or (original and original.source.content_id == held.source.content_id)
+        ):
+            return held
+        try:
+            files = self.hub_files(model.name)
+        except CoveyError as error:
+            if held and error.fault == Fault.UNAVAILABLE:
+                return held
+            raise
+        return read_card(model_id, files, Source(HubOrigin(model.name, files.revision), select_files(model, files)))
 
-    @staticmethod
-    def _local_card(model_id: str, model: ModelId, holder: NodeId, files: LocalFiles | PeerFiles) -> ModelCard:
-        selection = select_files(model, files)
-        origin = LocalOrigin(model.name.removeprefix(LOCAL), holder, _fingerprint(files, selection), files.stamp())
-        return _card(model_id, files, Source(origin, selection))
+    def holdings(self) -> list[ModelCard]:
+        """The models that any node has in its folders, or stores a part of."""
+        return [card for cards in self.ask_all(CARDS, None).values() if isinstance(cards, list) for card in cards]
 
-    def _own_holdings(self) -> list[ModelCard]:
-        cards = {}
-        for name, files in self._library.models().items():
-            with contextlib.suppress(CoveyError, OSError):  # a damaged model explains itself when it is asked for
-                key, model = (name, files.stamp()), ModelId(LOCAL + name, None)
-                cards[key] = self._own_cards.get(key) or self._local_card(model.name, model, self._node_id, files)
-        self._own_cards = cards
-        return [*cards.values(), *(card for card in self._store.cards() if isinstance(card.source.origin, HubOrigin))]
+    def description(self, card: ModelCard) -> Description | None:
+        """From this node if it has one, and else from another."""
+        for node in sorted(self.view.state.nodes, key=lambda node: node != self.view.node_id):
+            with contextlib.suppress(CoveyError):
+                if data := self.mesh.ask(DESCRIBE, node, card):
+                    return Description.decode(data)
+        return None
+
+    def hub_files(
+        self, repo: str, revision: str | None = None, wait: Callable[[float], None] = time.sleep
+    ) -> hub.HubFiles:
+        if self.is_offline:
+            raise CoveyError(f"No node holds all of {repo}, and this node is offline.", Fault.MODEL_NOT_FOUND)
+        return hub.HubFiles(repo, revision, wait, self._scratch)

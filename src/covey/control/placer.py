@@ -24,10 +24,10 @@ class Placer:
         self._placing: dict[str, asyncio.Future[Instance]] = {}
 
     async def holdings(self) -> list[ModelCard]:
-        return await asyncio.to_thread(self._finder.holdings, list(self._view.state.nodes))
+        return await asyncio.to_thread(self._finder.holdings)
 
-    async def find(self, model_id: str) -> ModelCard:
-        return await asyncio.to_thread(self._finder.card, model_id, list(self._view.state.nodes))
+    async def find(self, model_id: str, latest: bool = False) -> ModelCard:
+        return await asyncio.to_thread(self._finder.card, model_id, latest)
 
     async def place(self, order: Order) -> Instance:
         for attempts_left in reversed(range(_ATTEMPTS)):
@@ -64,12 +64,12 @@ class Placer:
         await self._view.settle()
 
     async def _place_on_demand(self, model_id: str) -> Instance:
-        card = await self.find(model_id)
-        if isinstance(card.source.origin, HubOrigin) and card.download_bytes > self._download_limit:
-            placed = [instance.card for instance in self._view.state.working_instances()]
-            if all(other.source != card.source for other in (*placed, *await self.holdings())):
-                raise CoveyError(
-                    f"{model_id} is a download of {format_size(card.download_bytes)}, and a chat request may start "
-                    f"at most {format_size(self._download_limit)} (--download-limit). Run `covey load {model_id}`."
-                )
+        card, state = await self.find(model_id), self._view.state
+        is_on_its_way = any(each.card.source == card.source for each in state.working_instances())
+        absent = state.absent_bytes(card) if isinstance(card.source.origin, HubOrigin) and not is_on_its_way else 0
+        if absent > self._download_limit:
+            raise CoveyError(
+                f"{model_id} is a download of {format_size(absent)}, and a request may start at most "
+                f"{format_size(self._download_limit)} (--download-limit). Run `covey pull {model_id}`."
+            )
         return await self.place(Order(card, self.defaults, on_demand=True, reuse=True))

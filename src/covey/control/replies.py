@@ -73,6 +73,13 @@ class Replies:
             self.in_progress.remove(reply)
             escort.cancel()
 
+    def cancel(self, reply_id: str) -> None:
+        """Its client gets a last event, as if the reply had failed."""
+        reply = next((each for each in self.in_progress if each.id == reply_id and not each.is_complete), None)
+        if reply is None:
+            raise CoveyError("That request has finished, or was made through another node.", Fault.NOT_FOUND)
+        reply.events.put_nowait(Failure(Fault.CANCELLED, "The request was cancelled."))
+
     def fail_all(self, failure: Failure) -> None:
         for reply in self.in_progress:
             reply.events.put_nowait(failure)
@@ -158,9 +165,11 @@ class Replies:
                 raise CoveyError(
                     f"{failure.message} {instance.problem or 'It is not repaired yet.'}", Fault.UNAVAILABLE
                 )
+            if (hold_up := state.hold_up(instance)) and reply.seconds_broken >= self._repair_seconds:
+                raise CoveyError(hold_up, Fault.UNAVAILABLE)
             started = time.monotonic()
             await self._view.changed(within=0.5)
-            reply.seconds_broken += time.monotonic() - started if failure else 0
+            reply.seconds_broken += time.monotonic() - started if failure or hold_up else 0
             if may_switch:
                 return None
         if not state.records[key].gave_way:

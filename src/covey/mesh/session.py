@@ -59,7 +59,7 @@ class Mesh:
 
     def __init__(self, config: MeshConfig) -> None:
         self._declarations: list[Callable[[zenoh.Session], object]] = []
-        self._answering = ThreadPoolExecutor(8, thread_name_prefix="mesh")
+        self._answering = ThreadPoolExecutor(64, thread_name_prefix="mesh")
         try:
             self._config = replace(config, port=_free_port(config.host)) if config.port == 0 else config
             self._open(self._config)
@@ -129,10 +129,11 @@ class Mesh:
 
     def ask(self, service: Service[Message, Answer], address: str, question: Message, timeout: float = 60) -> Answer:
         """Blocks until the answer comes."""
+        priority = zenoh.Priority.BACKGROUND if service.is_bulk else zenoh.Priority.DATA
         # Zenoh's own errors, such as a timeout, are not a `Failure`.
         with contextlib.suppress(zenoh.ZError, msgspec.DecodeError):
             for reply in self._session.get(
-                service.key(address), payload=_encode(question), timeout=timeout, **_RELIABLE
+                service.key(address), payload=_encode(question), timeout=timeout, priority=priority, **_RELIABLE
             ):
                 if reply.ok is not None:
                     return service.answers.decode(reply.ok.payload.to_bytes())

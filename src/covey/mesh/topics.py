@@ -5,7 +5,7 @@ from typing import Any, Generic, TypeVar
 import msgspec
 
 # Raise it whenever a message changes. Nodes of different versions see each other's presence and nothing else.
-PROTOCOL_VERSION = 1
+PROTOCOL_VERSION = 2
 
 Message = TypeVar("Message")
 Answer = TypeVar("Answer")
@@ -29,6 +29,7 @@ class Topic(Generic[Message]):
 class Service(Topic[Message], Generic[Message, Answer]):
     """A question to one address, and its answer."""
 
-    def __init__(self, name: str, question: type[Message] | None, answer: type[Answer]) -> None:
+    def __init__(self, name: str, question: type[Message] | None, answer: type[Answer], is_bulk: bool = False) -> None:
         super().__init__(name, question)
+        self.is_bulk = is_bulk  # gives way to all other messages on a link
         self.answers = Topic[Answer](name, answer)

@@ -1,12 +1,15 @@
 """A model's card: all that placement needs to know, read from headers alone."""
 
+import msgspec
 from msgspec import Struct
 
 from covey.models import families
 from covey.models.checkpoint import EMBEDDING, OUTPUT, Checkpoint, split_layer_name
 from covey.models.hyperparameters import Hyperparameters
 from covey.models.ids import ModelId, parse_model_id
+from covey.models.listing import Listing, SamplingDefaults, Size
 from covey.models.quantization import FILE_TYPES
+from covey.models.shard import Shard
 from covey.models.slicing import placeholder_table
 from covey.models.source import Source
 from covey.models.tensor_split import Splitter, TensorSplit
@@ -56,6 +59,30 @@ class ModelCard(Struct, frozen=True, kw_only=True):
     def answers_to(self, model: ModelId) -> bool:
         own = parse_model_id(self.model_id)
         return own.name == model.name and model.tag in (own.tag, self.quantization)
+
+    def listing(self) -> Listing:
+        advice = {key: int(value) if key == "top_k" else value for key, value in self.sound_sampling().items()}
+        return Listing(
+            model_id=self.model_id,
+            n_layers=len(self.layers),
+            hidden_size=self.width,
+            num_key_value_heads=self.kv_heads,
+            context_length=self.context_length,
+            storage_size=Size(self.stored_bytes),
+            supports_tensor=self.tensor_split.refusal is None,
+            family=self.architecture,
+            quantization=self.quantization,
+            sampling_defaults=msgspec.convert(advice, SamplingDefaults),
+        )
+
+    def sound_sampling(self) -> dict[str, float]:
+        """The publisher's advice, where it is in range."""
+        highest = {"temperature": 100, "top_k": 1 << 29, "top_p": 1, "min_p": 1}
+        return {key: float(value) for key, value in self.sampling.items() if 0 <= value <= highest[key]}
+
+    @property
+    def whole(self) -> Shard:
+        return Shard(0, len(self.layers), len(self.layers))
 
     def allows_stage(self, start: int, end: int) -> bool:
         if (start, end) == (0, len(self.layers)):

@@ -14,10 +14,15 @@ EMBEDDING, OUTPUT = "token_embd.weight", "output.weight"
 GGUF_VOCABULARY = "vocabulary.gguf"
 
 
-class Checkpoint(Protocol):
-    hyper: Hyperparameters
-    tensors: dict[str, Tensor]
+class Structure(Protocol):
+    @property
+    def hyper(self) -> Hyperparameters: ...
 
+    @property
+    def tensors(self) -> dict[str, Tensor]: ...
+
+
+class Checkpoint(Structure, Protocol):
     def read_rows(self, name: str, start: int, stop: int) -> bytes:
         """Rows [start, stop) of a tensor, in the type that `tensors` gives. Safe to call from several threads."""
 

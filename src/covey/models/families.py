@@ -7,7 +7,7 @@ that is missing here could give wrong logits with no error. Such a model runs wh
 from dataclasses import dataclass
 from typing import Literal
 
-from covey.models.checkpoint import EMBEDDING, OUTPUT, Checkpoint, split_layer_name
+from covey.models.checkpoint import EMBEDDING, OUTPUT, Structure, split_layer_name
 from covey.models.hyperparameters import Hyperparameters
 
 ROPE_TABLES = ("rope_freqs.weight", "rope_factors_long.weight", "rope_factors_short.weight")
@@ -37,6 +37,7 @@ FAMILIES = {
     "qwen3moe": Family(splits_attention=True),
     "qwen3next": Family(recurrent_period=4, stage_needs=("full", "recurrent"), sums_at_ffn_out=True),
     "qwen35": Family(recurrent_period=4, stage_needs=("full", "recurrent")),
+    "qwen35moe": Family(recurrent_period=4, stage_needs=("full", "recurrent"), sums_at_ffn_out=True),
     "gemma3": Family(
         window_period=6, scales_embeddings=True, stage_needs=("window",), misread_depths=(GEMMA3_27B_LAYERS,)
     ),
@@ -71,8 +72,8 @@ def recurrent_layers(hyper: Hyperparameters) -> list[bool]:
     return _pattern(hyper, RECURRENT_LAYERS, "full_attention_interval", family_of(hyper).recurrent_period)
 
 
-def why_unsplittable(checkpoint: Checkpoint) -> str | None:
-    hyper = checkpoint.hyper
+def why_unsplittable(model: Structure) -> str | None:
+    hyper = model.hyper
     if hyper.architecture not in FAMILIES:
         return f"splitting is not tested for the {hyper.architecture} architecture, and could give wrong answers"
     if hyper.get("embedding_length_per_layer_input"):
@@ -82,7 +83,7 @@ def why_unsplittable(checkpoint: Checkpoint) -> str | None:
     if any(key.startswith("prism.hadamard") for key in hyper.metadata):
         return "its weights are stored in a rotated basis"
     known = (EMBEDDING, OUTPUT, "output.bias", "output_norm.weight", *ROPE_TABLES)
-    for name in checkpoint.tensors:
+    for name in model.tensors:
         if name not in known and split_layer_name(name) is None:
             return f"it has a tensor that belongs to no layer, {name}"
     return None

@@ -52,6 +52,17 @@ class LocalFiles:
         return hashlib.sha256(repr(times).encode()).hexdigest()[:16]
 
 
+class MemoryFiles:
+    def __init__(self, contents: Mapping[str, bytes]) -> None:
+        self._contents, self.names = contents, sorted(contents)
+
+    def size(self, name: str) -> int:
+        return len(self._contents[name])
+
+    def read(self, name: str, start: int, length: int) -> bytes:
+        return self._contents[name][start : start + length]
+
+
 def read_whole(files: Files, name: str) -> bytes:
     size = files.size(name)
     if size > MAX_SMALL_FILE:

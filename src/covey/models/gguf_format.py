@@ -16,6 +16,7 @@ MAX_HEADER_BYTES = 256 * MIB
 MAX_ENTRIES = 1 << 17
 MAX_ARRAY_LENGTH = 1 << 23
 
+_NAME_BYTES = 64  # ggml's own limit
 _SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _LENGTH = struct.Struct("<Q")
 
@@ -96,6 +97,8 @@ class _Reader:
 
     def tensor(self, name: str) -> tuple[Tensor, int]:
         (rank,) = self.unpack("I")
+        if len(name.encode()) >= _NAME_BYTES:
+            raise self.damaged(f"the name of tensor {name[:_NAME_BYTES]} is too long")
         if not 1 <= rank <= 4:
             raise self.damaged(f"tensor {name} has {rank} dimensions")
         *shape, type_id, offset = self.unpack(f"{rank}QIQ")

@@ -1,9 +1,10 @@
-"""Model ids: `owner/repo` on the Hub or `local/NAME`, with an optional `:QUANT`."""
+"""Model ids: `owner/repo` on the Hub, a short name from the catalogue, or `local/NAME`, with an optional `:QUANT`."""
 
 import re
 from typing import NamedTuple
 
 from covey.errors import CoveyError, Fault
+from covey.models.catalogue import catalogue
 
 LOCAL = "local/"
 _HUB_PART = r"\w(?:[\w.-]{0,94}\w)?"
@@ -28,10 +29,13 @@ def split_tag(text: str) -> tuple[str, str | None]:
 
 def parse_model_id(text: str) -> ModelId:
     name, tag = split_tag(text)
+    if listed := catalogue().get(name.lower()):
+        name, usual_tag = split_tag(listed.model_id)
+        tag = tag or usual_tag
     if not (_LOCAL_NAME if name.startswith(LOCAL) else _HUB_REPO).fullmatch(name):
         raise CoveyError(
-            f"Unknown model {text[:200]!r}. Name one as owner/repo on the Hugging Face Hub, or as local/NAME "
-            "for a model in a --models-dir.",
+            f"Unknown model {text[:200]!r}. Name one as owner/repo on the Hugging Face Hub, as local/NAME "
+            "for a model in a --models-dir, or by a short name from `covey models --all`.",
             Fault.MODEL_NOT_FOUND,
         )
     return ModelId(name, tag)

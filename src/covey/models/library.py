@@ -1,15 +1,38 @@
-"""The models in this node's `--models-dir` folders."""
+"""The user's own models: in `--models-dir` folders, and in the Hugging Face cache. They are only read."""
 
 import contextlib
 import hashlib
 import os
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
 
 from covey.errors import CoveyError, Fault
 from covey.models.files import LocalFiles
 from covey.models.hf_import import VOCABULARY_FILES
-from covey.models.source import gguf_stem
+from covey.models.ids import LOCAL
+from covey.models.source import QUANTIZATION_NAME, gguf_stem
+
+_CACHED_REPO = re.compile(r"models--([\w.-]+?)--([\w.-]+)")
+_OLLAMA_WEIGHTS = "application/vnd.ollama.image.model"
+
+
+class Find(NamedTuple):
+    name: str  # local/NAME or owner/repo
+    files: LocalFiles
+    revision: str | None = None  # known in the Hugging Face cache
+    is_listed: bool = True  # otherwise it is a second name for files that have a better one
+
+
+class _Manifest(msgspec.Struct):
+    class Layer(msgspec.Struct, rename="camel"):
+        media_type: str
+        digest: str
+
+    layers: list[Layer]
 
 
 def _visible(folder: Path) -> list[Path]:
@@ -29,8 +52,9 @@ def _model_files(entry: Path) -> dict[str, Path]:
         # Large GGUF repositories keep each quantisation in a folder of its own.
         found = [file for path in _visible(entry) for file in (path, *_visible(path))]
         paths = {path.relative_to(entry).as_posix(): path for path in found}
+    elif (stem := gguf_stem(entry.name)) is None:
+        return {}
     else:
-        stem = gguf_stem(entry.name)
         real = entry.resolve() if gguf_stem(entry.resolve().name) else entry
         siblings = _visible(real.parent) if stem and real.stem != gguf_stem(real.name) else [real]
         paths = {path.name: path for path in siblings if gguf_stem(path.name) == gguf_stem(real.name)}
@@ -39,28 +63,56 @@ def _model_files(entry: Path) -> dict[str, Path]:
     return files if any(map(_is_weights, files)) else {}
 
 
-class Library:
-    def __init__(self, folders: Sequence[Path]) -> None:
-        self._folders = folders
+def _ollama_files(root: Path, model: Path) -> dict[str, Path]:
+    """Each tag's blob, as TAG.gguf."""
+    files = {}
+    for tag in _visible(model):
+        with contextlib.suppress(OSError, msgspec.DecodeError):
+            for layer in msgspec.json.decode(tag.read_bytes(), type=_Manifest).layers:
+                blob = root / "blobs" / re.sub(r"\W", "-", layer.digest)
+                if layer.media_type == _OLLAMA_WEIGHTS and blob.is_file():
+                    files[f"{tag.name}.gguf"] = blob
+    return files
 
-    def _entries(self) -> Iterator[tuple[str, Path]]:
+
+def _snapshots(repository: Path) -> list[Path]:
+    """That of the main branch first."""
+    main = ""
+    with contextlib.suppress(OSError, UnicodeDecodeError):
+        main = (repository / "refs" / "main").read_text().strip()
+    return sorted(_visible(repository / "snapshots"), key=lambda snapshot: snapshot.name != main)
+
+
+class Library:
+    def __init__(self, folders: Sequence[Path], hub_cache: Path | None = None) -> None:
+        self._folders, self._caches = folders, [*folders, *filter(None, [hub_cache])]
+
+    def find(self, wanted: str | None = None) -> Iterator[Find]:
+        """The copies of one model, the best first; or all models."""
+
+        def offer(name: str, entry: Path, revision: str | None = None, is_listed: bool = True) -> Iterator[Find]:
+            if wanted in (None, name) and (paths := _model_files(entry)):
+                yield Find(name, LocalFiles(paths), revision, is_listed)
+
         for folder in self._folders:
             for entry in _visible(folder):
-                if (name := gguf_stem(entry.name)) is None or "mmproj" not in name.lower():
-                    yield name or entry.name, entry
-
-    def models(self) -> dict[str, LocalFiles]:
-        found: dict[str, LocalFiles] = {}
-        for name, entry in self._entries():
-            if name not in found and (paths := _model_files(entry)):
-                found[name] = LocalFiles(paths)
-        return found
-
-    def find(self, wanted: str) -> LocalFiles | None:
-        for name, entry in self._entries():
-            if name == wanted and (paths := _model_files(entry)):
-                return LocalFiles(paths)
-        return None
+                if (stem := gguf_stem(entry.name)) and "mmproj" in stem.lower():
+                    continue
+                # LM Studio keeps publisher/repository/file.gguf.
+                inside = [path for path in _visible(entry) if _visible(path) or _is_weights(path.name)]
+                is_publisher = all(_visible(path) and not QUANTIZATION_NAME.fullmatch(path.name) for path in inside)
+                repositories = inside if is_publisher else []
+                yield from offer(LOCAL + (stem or entry.name), entry, is_listed=not repositories)
+                for repository in repositories:
+                    yield from offer(f"{entry.name}/{repository.name}", repository)
+                    yield from offer(LOCAL + repository.name, repository, is_listed=False)
+            for model in (each for owner in folder.glob("manifests/*/*") for each in _visible(owner)):
+                if wanted in (None, LOCAL + model.name) and (paths := _ollama_files(folder, model)):
+                    yield Find(LOCAL + model.name, LocalFiles(paths))
+        for entry in (entry for cache in self._caches for entry in _visible(cache)):
+            if (match := _CACHED_REPO.fullmatch(entry.name)) and wanted in (None, name := f"{match[1]}/{match[2]}"):
+                for snapshot in _snapshots(entry):
+                    yield from offer(name, snapshot, snapshot.name)
 
 
 def link_model(path: Path, folder: Path) -> str:

@@ -31,12 +31,6 @@ class Piece(NamedTuple):
         shape[self.cut.axis] = sum(end - start for start, end in self.cut.ranges)
         return Tensor(tuple(shape), self.whole.type)
 
-    @property
-    def identity(self) -> str:
-        """Equal for two pieces of one model exactly when their bytes are. Part of the store's format."""
-        scale = "" if self.scale == 1 else f"*{self.scale!r}"
-        return f"{self.source}{scale}{'' if self.cut is None else tuple(self.cut)}"
-
     def row_ranges(self) -> Iterator[tuple[int, int]]:
         """The source's rows that are read, in order."""
         if self.cut is None or self.cut.axis == COLUMNS:

@@ -34,6 +34,13 @@ class Shard(Struct, frozen=True):
             return f"tensor-{self.rank}-of-{'-'.join(map(str, self.shares))}"
         return f"layers-{self.start}-{self.end}"
 
+    @classmethod
+    def named(cls, name: str, layers: int) -> "Shard":
+        kind, first, *rest = name.split("-")
+        if kind == "tensor":
+            return cls(0, layers, layers, tuple(map(int, rest[1:])), int(first))
+        return cls(int(first), int(rest[0]), layers)
+
     def own_units(self, units: int) -> tuple[int, int]:
         """This rank's range of `units` equal parts. Every rank gets at least one."""
         ranks, total = len(self.shares), sum(self.shares)

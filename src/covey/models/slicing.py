@@ -3,7 +3,7 @@
 import math
 
 from covey.models import families
-from covey.models.checkpoint import EMBEDDING, OUTPUT, Checkpoint, split_layer_name
+from covey.models.checkpoint import EMBEDDING, OUTPUT, Structure, split_layer_name
 from covey.models.ggml_types import F16, TYPES, Tensor
 from covey.models.gguf_format import BOOL, FLOAT32, INT32, STRING, UINT32, Metadata, Value
 from covey.models.pieces import FilePlan, Piece
@@ -28,15 +28,15 @@ def placeholder_table(width: int, rows: int) -> Tensor:
     return Tensor((width, rows), next(smallest, F16))
 
 
-def _family_settings(checkpoint: Checkpoint) -> dict[str, Value]:
+def _family_settings(model: Structure) -> dict[str, Value]:
     """Writes out what llama.cpp would otherwise guess from the whole model's depth, or would refuse."""
-    hyper = checkpoint.hyper
+    hyper = model.hyper
     settings = {}
     if hyper.architecture == "deepseek2":
-        if "blk.0.attn_q_a.weight" not in checkpoint.tensors:
+        if "blk.0.attn_q_a.weight" not in model.tensors:
             settings["attention.q_lora_rank"] = Value(UINT32, 0)
         if not hyper.get("expert_gating_func"):
-            is_glm_lite = hyper.layers in (47, 48) and checkpoint.tensors[EMBEDDING].rows == 154880
+            is_glm_lite = hyper.layers in (47, 48) and model.tensors[EMBEDDING].rows == 154880
             softmax, sigmoid = 1, 2
             settings["expert_gating_func"] = Value(UINT32, sigmoid if is_glm_lite else softmax)
     if hyper.architecture == "glm4moe" and not all(hyper.get("rope.dimension_sections", [0])[:2]):
@@ -46,8 +46,8 @@ def _family_settings(checkpoint: Checkpoint) -> dict[str, Value]:
     return settings
 
 
-def _shard_metadata(checkpoint: Checkpoint, shard: Shard, vocabulary: int) -> Metadata:
-    hyper, span = checkpoint.hyper, slice(shard.start, shard.end)
+def _shard_metadata(model: Structure, shard: Shard, vocabulary: int) -> Metadata:
+    hyper, span = model.hyper, slice(shard.start, shard.end)
     family, depth = families.family_of(hyper), shard.end - shard.start
     settings = {"block_count": Value(UINT32, depth), "vocab_size": Value(UINT32, vocabulary)}
     if hyper.get("nextn_predict_layers"):
@@ -62,7 +62,7 @@ def _shard_metadata(checkpoint: Checkpoint, shard: Shard, vocabulary: int) -> Me
     if family.recurrent_period:
         settings[families.RECURRENT_LAYERS] = Value(BOOL, families.recurrent_layers(hyper)[span])
     if not shard.is_whole:
-        settings |= _family_settings(checkpoint)
+        settings |= _family_settings(model)
     return {
         **{key: value for key, value in hyper.metadata.items() if not key.startswith("tokenizer.")},
         "tokenizer.ggml.model": Value(STRING, "none"),
@@ -70,8 +70,8 @@ def _shard_metadata(checkpoint: Checkpoint, shard: Shard, vocabulary: int) -> Me
     }
 
 
-def _layer_pieces(checkpoint: Checkpoint, shard: Shard) -> dict[str, Piece]:
-    hyper, tensors = checkpoint.hyper, checkpoint.tensors
+def _layer_pieces(model: Structure, shard: Shard) -> dict[str, Piece]:
+    hyper, tensors = model.hyper, model.tensors
     pieces = {name: Piece(tensors[name], name) for name in families.ROPE_TABLES if name in tensors}
     if hyper.architecture == "gemma4" and all(families.window_layers(hyper)[shard.start : shard.end]):
         pieces.clear()  # only its full-attention layers claim the table, and an unclaimed tensor fails the load
@@ -92,14 +92,14 @@ def _layer_pieces(checkpoint: Checkpoint, shard: Shard) -> dict[str, Piece]:
     return pieces
 
 
-def plan_shard(checkpoint: Checkpoint, shard: Shard) -> dict[str, FilePlan]:
-    hyper, tensors = checkpoint.hyper, checkpoint.tensors
+def plan_shard(model: Structure, shard: Shard) -> dict[str, FilePlan]:
+    hyper, tensors = model.hyper, model.tensors
     everything = {name: Piece(tensor, name) for name, tensor in tensors.items()}
-    if families.why_unsplittable(checkpoint):
+    if families.why_unsplittable(model):
         assert shard.is_whole
         return {WEIGHTS_FILE: FilePlan(hyper.metadata, everything)}
 
-    cut = Splitter(checkpoint).pieces(shard) if shard.shares else {}
+    cut = Splitter(model).pieces(shard) if shard.shares else {}
     vocabulary = cut.get(OUTPUT, everything[EMBEDDING]).tensor.rows if shard.has_output else PLACEHOLDER_VOCABULARY
     head = {name: piece for name, piece in everything.items() if name.startswith("output")}
     table = Piece(placeholder_table(hyper.width, vocabulary), None)
@@ -111,9 +111,9 @@ def plan_shard(checkpoint: Checkpoint, shard: Shard) -> dict[str, FilePlan]:
         norm = Piece(Tensor((hyper.width,), TYPES["F32"]), None)
         head = {EMBEDDING: table, "output_norm.weight": norm, OUTPUT: Piece(Tensor(table.tensor.shape, F16), None)}
 
-    metadata = _shard_metadata(checkpoint, shard, vocabulary)
-    metadata |= Splitter(checkpoint).metadata(shard) if shard.shares else {}
-    files = {WEIGHTS_FILE: FilePlan(metadata, _layer_pieces(checkpoint, shard) | head | cut)}
+    metadata = _shard_metadata(model, shard, vocabulary)
+    metadata |= Splitter(model).metadata(shard) if shard.shares else {}
+    files = {WEIGHTS_FILE: FilePlan(metadata, _layer_pieces(model, shard) | head | cut)}
     if shard.takes_tokens and not shard.is_whole:
         scale = math.sqrt(hyper.width) if families.family_of(hyper).scales_embeddings else 1.0
         files[EMBEDDINGS_FILE] = FilePlan({EMBEDDING_SCALE: Value(FLOAT32, scale)}, {EMBEDDING: everything[EMBEDDING]})

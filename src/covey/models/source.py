@@ -17,6 +17,8 @@ from covey.models.quantization import DEFAULT_IMPORT, FILE_TYPES, IMPORT_TYPES, 
 
 DEFAULT_GGUF = "Q4_K_M"
 _GGUF_NAME = re.compile(r"(.+?)(?:-\d{5}-of-(\d{5}))?\.gguf", re.IGNORECASE | re.DOTALL)
+QUANTIZATION_NAME = re.compile(r"(?<![A-Z0-9])(?:UD-)?(?:[IT]?Q\d|B?F(?:16|32)|MXFP4)\w*", re.IGNORECASE | re.ASCII)
+_OLLAMA_DEFAULT = "latest"
 _SAFETENSORS_INDEX = "model.safetensors.index.json"
 
 
@@ -27,7 +29,7 @@ class HubOrigin(Struct, frozen=True, tag=True):
 
 class LocalOrigin(Struct, frozen=True, tag=True):
     name: str
-    holder: str  # a node that has the files, for nodes without an equal copy
+    holder: str  # the node on which they were found
     fingerprint: str
     stamp: str
 
@@ -44,6 +46,13 @@ class Selection(Struct, frozen=True):
 class Source(Struct, frozen=True):
     origin: HubOrigin | LocalOrigin
     selection: Selection
+
+    @property
+    def content_id(self) -> str:
+        """Equal for copies of the same files on different machines."""
+        if isinstance(self.origin, HubOrigin):
+            return self.key
+        return f"{self.origin.fingerprint} {self.selection.import_type}"
 
     @property
     def key(self) -> str:
@@ -84,6 +93,8 @@ def _complete(parts: list[str]) -> Selection:
 def _pick_gguf(files: Files, models: dict[str, list[str]], tag: str | None) -> Selection | None:
     word = re.compile(rf"(?<![A-Z0-9]){re.escape(tag or DEFAULT_GGUF)}(?![A-Z0-9_])", re.IGNORECASE)
     matches = sorted((name for name in models if word.search(name)), key=len)
+    if tag is None and _OLLAMA_DEFAULT in models:
+        matches = [_OLLAMA_DEFAULT]
     if matches:
         return _complete(models[matches[0]])
     if len(models) == 1:
@@ -125,6 +136,20 @@ def select_files(model: ModelId, files: Files) -> Selection:
             Fault.MODEL_NOT_FOUND,
         )
     raise CoveyError(f"{model.name} holds neither GGUF files nor a safetensors checkpoint.", Fault.MODEL_NOT_FOUND)
+
+
+def tags_of(files: Files) -> list[str | None]:
+    """One for each model in these files. None stands for the one that an id without a tag picks."""
+    models = _gguf_models(files.names)
+    default = None if len(models) < 2 else _pick_gguf(files, models, None)
+    tags: list[str | None] = [None] if default or len(models) < 2 else []
+    for parts in models.values() if len(models) > 1 else ():
+        if not (default and parts[0] in default.parts):
+            stem = str(gguf_stem(parts[0])).rpartition("/")[2]
+            named = QUANTIZATION_NAME.findall(stem)
+            is_unique = named and sum(named[-1].lower() in other.lower() for other in models) == 1
+            tags.append(named[-1] if is_unique else stem)
+    return tags
 
 
 def open_checkpoint(files: Files, selection: Selection, quantize: Quantizer) -> Checkpoint:

@@ -1,114 +1,187 @@
-"""The shards on this node's disk. Their files are the only copy; each folder's index says what is in them."""
+"""The weights on this node's disk. The files that runners load are the only copy."""
 
+import contextlib
 import errno
-import os
 import shutil
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+import time
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from urllib.parse import quote, unquote
 
 import msgspec
-from filelock import FileLock, Timeout
+from filelock import FileLock
 
 from covey.errors import CoveyError, Fault
+from covey.models.blocks import Block, Coverage
+from covey.models.blueprint import draw_shard
 from covey.models.card import ModelCard
-from covey.models.checkpoint import Checkpoint
+from covey.models.checkpoint import split_layer_name
+from covey.models.description import Description
+from covey.models.extents import Extent, Inventory, digest, write_atomically
 from covey.models.shard import Shard
-from covey.models.shard_writer import Held, Progress, ShardWriter, StoredPiece
-from covey.models.slicing import plan_shard
+from covey.models.shard_folder import FORMAT, ShardFolder, Versioned, read_versioned
 from covey.units import format_size
 
-FORMAT = 1
-_INDEX = "index.json"
+_MODEL, _DESCRIPTION, _LOOSE = "model.json", "description.msgpack", "loose"
 
 
-class _Format(msgspec.Struct):
-    format: int
-
-
-class _Index(_Format):
+class Label(Versioned):
     card: ModelCard
-    files: dict[str, int]  # name to size
-    tensors: list[StoredPiece]
+    stored_at: float = 0.0
+    description_sha256: str = ""
 
 
-def _read_index(folder: Path) -> _Index | None:
-    """None unless the folder holds a finished shard whose files still have their sizes."""
-    try:
-        data = (folder / _INDEX).read_bytes()
-        if (found := msgspec.json.decode(data, type=_Format).format) > FORMAT:
-            raise CoveyError(f"{folder} has store format {found}, from a newer covey. Upgrade covey on this machine.")
-        index = msgspec.json.decode(data, type=_Index)
-        return index if all((folder / name).stat().st_size == size for name, size in index.files.items()) else None
-    except (OSError, msgspec.DecodeError):
+class StoredModel:
+    """A model's shards, and loose blocks: spare copies, and what is left of earlier shards."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def label(self) -> Label | None:
+        if label := read_versioned(self.folder / _MODEL, Label):
+            return label
+        indexes = (folder.index() for folder in self.shard_folders())
+        return next((Label(index.format, index.card) for index in indexes if index and index.card), None)
+
+    def encoded_description(self) -> bytes | None:
+        with contextlib.suppress(OSError):
+            label, data = self.label(), (self.folder / _DESCRIPTION).read_bytes()
+            if label and digest(data) == label.description_sha256:
+                return data
         return None
 
+    def describe(self, card: ModelCard, description: Description) -> None:
+        self.folder.mkdir(parents=True, exist_ok=True)
+        write_atomically(self.folder / _DESCRIPTION, data := description.encode())
+        write_atomically(self.folder / _MODEL, msgspec.json.encode(Label(FORMAT, card, time.time(), digest(data))))
 
-def _locked(path: Path, progress: Progress) -> AbstractContextManager[object]:
-    """Nodes on one machine may share a store."""
-    while True:
+    def shard_folder(self, shard: Shard) -> ShardFolder:
+        return ShardFolder(self.folder / shard.name)
+
+    def shard_folders(self) -> list[ShardFolder]:
+        return [ShardFolder(path) for kind in ("layers", "tensor") for path in sorted(self.folder.glob(f"{kind}-*"))]
+
+    def upgrade(self, description: Description, wait: Callable[[float], None]) -> None:
+        """Gives shards of format 1 a journal, without which no other shard can use their blocks."""
+        for folder in self.shard_folders():
+            if (index := folder.index()) and index.format == 1:
+                blueprint = draw_shard(description, Shard.named(folder.path.name, description.hyper.layers))
+                with folder.lease(wait):
+                    if not folder.begin(blueprint):
+                        folder.finish(blueprint)
+
+    def version(self) -> object:
+        """Changes whenever the blocks do."""
+        with contextlib.suppress(OSError):
+            paths = (*self.folder.glob("[!.]*"), *self.folder.glob("*/*.jsonl"))
+            return sorted((path, path.stat().st_mtime_ns, path.stat().st_size) for path in paths)
+        return object()
+
+    def inventory(self) -> Inventory:
+        in_shards = [(folder.path, extent) for folder in self.shard_folders() for extent in folder.extents()]
+        return Inventory([*in_shards, *((self.folder / _LOOSE, extent) for extent in self._loose())])
+
+    def _loose(self) -> Iterator[Extent]:
+        """Each is a file whose name says what it holds, so adding one needs no lock."""
+        for path in self.folder.glob(f"{_LOOSE}/[!.]*"):
+            with contextlib.suppress(ValueError):
+                sha256, top, bottom, left, right, tensor = path.name.split("-", 5)
+                block = Block(unquote(tensor), int(top), int(bottom), int(left), int(right))
+                yield Extent(path.name, 0, block.size, sha256, block)
+
+    def keep(self, block: Block, data: bytes) -> None:
+        (self.folder / _LOOSE).mkdir(exist_ok=True)
+        name = "-".join(map(str, (digest(data), *block[1:], quote(block.tensor, safe=""))))
+        write_atomically(self.folder / _LOOSE / name, data)
+
+    def require_room(self, needed: int) -> None:
+        if needed > (free := shutil.disk_usage(self.folder).free):
+            raise CoveyError(
+                f"There is not enough disk space in {self.folder.parent}: {format_size(needed)} is needed, and "
+                f"{format_size(free)} is free. `covey rm` deletes models.",
+                Fault.UNAVAILABLE,
+            )
+
+    @contextlib.contextmanager
+    def explaining_errors(self) -> Iterator[None]:
         try:
-            return FileLock(path).acquire(timeout=0.5)
-        except Timeout:
-            progress(0, 0)
+            yield
+        except OSError as error:
+            cause = "there is not enough disk space" if error.errno in (errno.ENOSPC, errno.EDQUOT) else error.strerror
+            raise CoveyError(f"Cannot write to {self.folder.parent}: {cause}.", Fault.UNAVAILABLE) from error
+
+    def tidy(self) -> None:
+        """Leaves each layer's bytes on the disk once. An idle shard that repeats another gives up its other blocks."""
+        if self.shard_folders():
+            with FileLock(self.folder / ".tidy"):
+                self._tidy(self.shard_folders())
+
+    def _tidy(self, folders: list[ShardFolder]) -> None:
+        kept, idle = Coverage(), list[ShardFolder]()
+        for folder in sorted(folders, key=lambda each: (each.index() is None, -each.path.stat().st_mtime_ns)):
+            with folder.if_idle() as is_idle:
+                if is_idle:
+                    idle.append(folder)
+                elif folder.index():  # only a complete one has been checked
+                    _add_all(kept, folder.extents())
+        for folder in idle:
+            extents = folder.extents()
+            # Both ends of a pipeline hold tied embeddings, and every rank of a tensor split holds the norms.
+            layers = (each.block for each in extents if each.block and split_layer_name(each.block.tensor))
+            if any(map(kept.touching, layers)) and not self._is_sibling(folder, folders):
+                self._dissolve(folder, kept)
+            elif folder.index():
+                _add_all(kept, extents)
+        for extent in self._loose():
+            if extent.block and not kept.lacking([extent.block]):
+                (self.folder / _LOOSE / extent.file).unlink(missing_ok=True)
+
+    @staticmethod
+    def _is_sibling(folder: ShardFolder, folders: list[ShardFolder]) -> bool:
+        """Whether it is a rank of the newest tensor split, in a store that several ranks share."""
+        newest = max((each.path for each in folders if each.path.exists()), key=lambda path: path.stat().st_mtime_ns)
+        split = folder.path.name.partition("-of-")[2]
+        return bool(split) and newest.name.partition("-of-")[2] == split
+
+    def _dissolve(self, folder: ShardFolder, kept: Coverage) -> None:
+        with folder.if_idle() as is_idle:
+            if not is_idle:
+                return
+            gaps = [(each, kept.lacking([each.block])) for each in folder.extents() if each.block]
+            self.require_room(sum(gap.size for _, own in gaps for gap in own))
+            for extent, own in gaps:
+                if own and extent.block and (data := extent.read(folder.path)):
+                    for gap in own:
+                        self.keep(gap, extent.block.cut_out(data, gap))
+            folder.remove()
+
+    def delete(self) -> int:
+        """Gives the bytes that this freed."""
+        with self.explaining_errors(), contextlib.ExitStack() as locks:
+            if not all(locks.enter_context(folder.if_idle()) for folder in self.shard_folders()):
+                raise CoveyError("The model's files are in use. Unload it first.")
+            freed = sum(512 * path.lstat().st_blocks for path in self.folder.rglob("*"))
+            shutil.rmtree(self.folder)
+        return freed
 
 
-def _write_durably(path: Path, data: bytes) -> None:
-    with path.open("wb") as file:
-        file.write(data)
-        file.flush()
-        os.fsync(file.fileno())
+def _add_all(coverage: Coverage, extents: Iterable[Extent]) -> None:
+    for extent in extents:
+        if extent.block:
+            coverage.add(extent.block)
 
 
 class Store:
     def __init__(self, root: Path) -> None:
         self.root = root
 
-    def cards(self) -> list[ModelCard]:
-        """Those of the stored shards' models, the newest first."""
-        paths = sorted(self.root.glob(f"*/[!.]*/{_INDEX}"), key=lambda path: -path.stat().st_mtime)
-        return [index.card for path in paths if (index := _read_index(path.parent))]
+    def model(self, card: ModelCard) -> StoredModel:
+        return StoredModel(self.root / card.source.key)
 
-    def ensure(
-        self, card: ModelCard, shard: Shard, open_checkpoint: Callable[[], Checkpoint], progress: Progress
-    ) -> Path:
-        """The folder of a shard, built first if need be. `progress` may raise to abandon the work."""
-        folder = self.root / card.source.key / shard.name
-        try:
-            folder.parent.mkdir(parents=True, exist_ok=True)
-            with _locked(folder.with_name(f".{shard.name}.lock"), progress):
-                if _read_index(folder) is None:
-                    self._build(folder, card, shard, open_checkpoint(), progress)
-        except OSError as error:
-            cause = "there is not enough disk space" if error.errno == errno.ENOSPC else error.strerror
-            raise CoveyError(f"Cannot write the model's shard to {self.root}: {cause}.", Fault.UNAVAILABLE) from error
-        return folder
-
-    def _build(self, folder: Path, card: ModelCard, shard: Shard, checkpoint: Checkpoint, progress: Progress) -> None:
-        # Only a finished folder gets the name that `ensure` looks for.
-        scratch = folder.with_name(f".{shard.name}.partial")
-        for stale in (folder, scratch):
-            shutil.rmtree(stale, ignore_errors=True)
-        plans = plan_shard(checkpoint, shard)
-        needed = sum(piece.tensor.size for plan in plans.values() for piece in plan.pieces.values())
-        if needed > (free := shutil.disk_usage(folder.parent).free):
-            raise CoveyError(
-                f"Not enough disk space in {self.root}: the shard needs {format_size(needed)}, "
-                f"and {format_size(free)} is free.",
-                Fault.UNAVAILABLE,
-            )
-        scratch.mkdir()
-        try:
-            tensors = ShardWriter(checkpoint, self._held(folder.parent), progress).write(scratch, plans)
-            for name, data in checkpoint.vocabulary_files().items() if shard.is_lead else ():
-                _write_durably(scratch / name, data)
-            sizes = {path.name: path.stat().st_size for path in scratch.iterdir()}
-            _write_durably(scratch / _INDEX, msgspec.json.encode(_Index(FORMAT, card, sizes, tensors)))
-            scratch.rename(folder)
-        finally:
-            shutil.rmtree(scratch, ignore_errors=True)
-
-    @staticmethod
-    def _held(model_folder: Path) -> Held:
-        indexes = {folder: _read_index(folder) for folder in model_folder.glob("[!.]*")}
-        return {piece.name: (folder, piece) for folder, index in indexes.items() if index for piece in index.tensors}
+    def models(self) -> list[tuple[StoredModel, Label]]:
+        """Without those that a newer covey stored, which explain themselves when they are asked for."""
+        found = []
+        for model in map(StoredModel, sorted(self.root.glob("[!.]*/"))):
+            with contextlib.suppress(CoveyError):
+                found += [(model, label)] if (label := model.label()) else []
+        return found

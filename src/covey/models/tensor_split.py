@@ -7,7 +7,7 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from covey.models import families
-from covey.models.checkpoint import EMBEDDING, OUTPUT, Checkpoint, split_layer_name
+from covey.models.checkpoint import EMBEDDING, OUTPUT, Structure, split_layer_name
 from covey.models.gguf_format import STRING, UINT32, Metadata, Value
 from covey.models.pieces import COLUMNS, ROWS, Cut, Piece
 from covey.models.shard import Shard
@@ -48,8 +48,8 @@ class _Part(NamedTuple):
 
 
 class Splitter:
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        self._hyper, self._tensors = checkpoint.hyper, checkpoint.tensors
+    def __init__(self, model: Structure) -> None:
+        self._hyper, self._tensors = model.hyper, model.tensors
         self._family = families.family_of(self._hyper)
         named = ((name, split_layer_name(name)) for name in self._tensors)
         self._parts = [

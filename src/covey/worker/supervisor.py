@@ -20,7 +20,6 @@ from covey.control.routes import Check, Routes, marks_of
 from covey.control.view import ClusterView
 from covey.errors import CoveyError, Failure, Fault
 from covey.mesh.config import Credentials
-from covey.models.shard import Shard
 from covey.runner.prefix_cache import common_length
 from covey.runner.protocol import (
     HEARTBEAT_SECONDS,
@@ -33,7 +32,7 @@ from covey.runner.protocol import (
     Submit,
     Ticket,
 )
-from covey.worker.fetching import Fetcher
+from covey.worker.downloads import Downloads
 from covey.worker.process import RunnerProcess
 
 # How long a new instance's other nodes have to come into this node's view.
@@ -48,7 +47,7 @@ class Workshop:
 
     view: ClusterView
     routes: Routes
-    fetcher: Fetcher
+    downloads: Downloads
     settings: Settings
     mesh_host: str
     issue_credentials: Callable[[], Credentials] | None
@@ -62,6 +61,7 @@ class Supervisor:
         self._recent_marks = deque[list[int]](maxlen=instance.capacity.slots)
         self._silent_beats, self._is_serving = 0, False
         self._tickets: set[Ticket] = set()
+        self._held = contextlib.AsyncExitStack()  # the shards that the runner reads
         self.process: RunnerProcess | None = None
 
     async def run(self) -> None:
@@ -124,6 +124,7 @@ class Supervisor:
                 duty.cancel()
             self.process = None
             await process.stop()
+            await self._held.aclose()
 
     async def _take_pulse(self) -> reports.RunnerFailed | None:
         """Counts beats and not seconds, since this node may have been asleep too."""
@@ -183,11 +184,11 @@ class Supervisor:
 
     async def _prepare(self) -> Start:
         workshop, card, shard = self._workshop, self._instance.card, self._assignment.shard
-        weights = await workshop.fetcher.fetch(card, shard, lambda download: self._update(download=download))
+        is_patient, hold = self._instance.is_replacement, self._held.enter_async_context
+        weights = await hold(workshop.downloads.hold(card, shard, is_patient))
         draft_paths: list[Path] = []
         if (draft := self._instance.wish.draft) and shard.is_lead:
-            whole = Shard(0, len(draft.layers), len(draft.layers))
-            draft_paths = (await workshop.fetcher.fetch(draft, whole, lambda download: None)).paths
+            draft_paths = (await hold(workshop.downloads.hold(draft, draft.whole, is_patient))).paths
         self._update(status=reports.RunnerConnecting())
         while not all(addresses := [self._address(each) for each in self._instance.assignments[: self._rank]]):
             await self._view.changed()

@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 from covey.chat.reply import Lost
 from covey.cluster.instances import Assignment, Instance, RunnerId
 from covey.control.routes import FAMILIARITY, ForRunner, Opening
+from covey.errors import CoveyError
 from covey.hardware.host import read_memory
 from covey.runner.protocol import Cancel
 from covey.worker.resources import ram_budget, resident_bytes
@@ -54,14 +55,17 @@ class Worker:
             del self._supervisors[runner_id]
 
     async def _prefetch(self, instance: Instance, own: Assignment) -> None:
+        def report(succeeded: bool) -> None:
+            current = {key: done for key, done in self._view.own.prefetched.items() if key in self._prefetches}
+            self._view.report(prefetched=current | {own.runner_id: succeeded})
+
         try:
-            await self._workshop.fetcher.fetch(instance.card, own.shard, lambda download: None)
-            succeeded = True
-        except Exception as error:
+            async with self._workshop.downloads.hold(instance.card, own.shard):
+                report(True)
+                await asyncio.Future()  # keeps the shard until it is cancelled
+        except CoveyError as error:
             _log.warning("Cannot fetch the next shard of %s: %s", instance.card.model_id, error)
-            succeeded = False
-        current = {key: done for key, done in self._view.own.prefetched.items() if key in self._prefetches}
-        self._view.report(prefetched=current | {own.runner_id: succeeded})
+            report(False)
 
     def _familiarity(self, opening: Opening) -> int:
         supervisor = self._supervisors.get(opening.runner_id)

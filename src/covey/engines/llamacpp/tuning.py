@@ -18,12 +18,12 @@ from covey.engines.llamacpp.stage import LlamaStage
 from covey.engines.stage import Span, Tuning
 from covey.hardware.devices import Offload
 from covey.hardware.host import read_identity
+from covey.models.blueprint import write_file
 from covey.models.capacity import Capacity, TuningGoal
 from covey.models.card import ModelCard, describe
 from covey.models.checkpoint import GgufCheckpoint
 from covey.models.files import LocalFiles
 from covey.models.shard import Shard
-from covey.models.shard_writer import ShardWriter
 from covey.models.slicing import WEIGHTS_FILE, plan_shard
 from covey.units import GIB, MIB
 
@@ -162,7 +162,7 @@ def tune(
                 return tuning
             scratch.mkdir(exist_ok=True)  # a runner that was killed leaves it behind
             cleanup.callback(shutil.rmtree, scratch)
-            ShardWriter(checkpoint, {}, lambda done, total: None).write(scratch, {WEIGHTS_FILE: plan})
+            write_file(checkpoint, plan, scratch / WEIGHTS_FILE)
             probe = _Probe(scratch / WEIGHTS_FILE, shard, checkpoint.hyper.width)
             tuning = _measure(probe, untuned, goal, threads_are_free, plain_attention)
             path.write_bytes(msgspec.json.encode(_Remembered(FORMAT, tuning)))

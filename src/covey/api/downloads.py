@@ -1,0 +1,53 @@
+"""The routes that start, pause and delete a node's downloads."""
+
+from fastapi import APIRouter, Request
+from pydantic import Field
+
+from covey.api.bodies import documented, read_body
+from covey.api.exo_instance import ClusterObject, LoneShard, ShardKind
+from covey.api.exo_shapes import Json, size
+from covey.api.services import Services
+from covey.cluster.instances import NodeId
+from covey.control.coordinator import new_id
+from covey.control.errands import Fetch, Pause, Remove, send_errand
+from covey.models.ids import parse_model_id
+
+
+class StartBody(ClusterObject):
+    target_node_id: NodeId
+    shard_metadata: dict[ShardKind, LoneShard] = Field(min_length=1, max_length=1)
+    latest: bool = False
+
+
+class PauseBody(ClusterObject):
+    target_node_id: NodeId
+    model_id: str
+
+
+def routes(services: Services) -> APIRouter:
+    router, mesh, view = APIRouter(), services.finder.mesh, services.view
+
+    @router.post("/download/start", openapi_extra=documented(StartBody))
+    async def start(request: Request) -> Json:
+        body = await read_body(request, StartBody)
+        ((kind, given),) = body.shard_metadata.items()
+        card = await services.placer.find(given.model_card.model_id, body.latest)
+        await send_errand(
+            mesh, view, body.target_node_id, Fetch(card, given.translate(card, kind.startswith("Tensor")))
+        )
+        return {"commandId": new_id()}
+
+    @router.post("/download/cancel", openapi_extra=documented(PauseBody))
+    async def pause(request: Request) -> Json:
+        body = await read_body(request, PauseBody)
+        parse_model_id(body.model_id)
+        await send_errand(mesh, view, body.target_node_id, Pause(body.model_id))
+        return {"commandId": new_id()}
+
+    @router.delete("/download/{node_id}/{model_id:path}")
+    async def delete(node_id: NodeId, model_id: str) -> Json:
+        parse_model_id(model_id)
+        done = await send_errand(mesh, view, node_id, Remove(model_id))
+        return {"commandId": new_id(), "freed": size(done.freed_bytes)}
+
+    return router

@@ -1,0 +1,79 @@
+"""A node's downloads, as `/state` shows them."""
+
+from covey.api.exo_shapes import Json, shard_shape, size
+from covey.cluster.instances import Instance
+from covey.cluster.reports import Download, NodeReport, RunnerFailed
+from covey.cluster.state import ClusterState
+from covey.models.shard import Shard
+
+
+def _entry(node: NodeReport, download: Download, instance: Instance | None = None, rank: int = 0) -> Json:
+    place = (rank, len(instance.assignments)) if instance else None
+    listing = instance.card.listing() if instance else download.listing
+    done, total = download.done, download.total
+    common = {
+        "nodeId": node.node_id,
+        "instanceId": instance.instance_id if instance else None,
+        "shardMetadata": shard_shape(listing, download.shard, place),
+        "modelDirectory": download.folder or "",
+        "fromHub": size(download.from_hub),
+        "fromPeers": size(download.from_peers),
+    }
+    if download.folder is not None:
+        return {"DownloadCompleted": {**common, "total": size(total), "readOnly": download.in_place}}
+    if download.failure:
+        return {"DownloadFailed": {**common, "errorMessage": download.failure.message}}
+    if not download.is_moving or not total:
+        reasons = {"isPaused": download.is_paused, "problem": download.problem}
+        return {"DownloadPending": {**common, "downloaded": size(done), "total": size(total), **reasons}}
+    progress = {
+        "total": size(total),
+        "downloaded": size(done),
+        "downloadedThisSession": size(done - download.at_start),
+        "completedFiles": 0,
+        "totalFiles": 1,
+        "speed": download.speed,
+        "etaMs": round(1000 * (total - done) / download.speed) if download.speed else 0,
+        "files": {},
+    }
+    return {"DownloadOngoing": {**common, "downloadProgress": progress}}
+
+
+def _of_instance(state: ClusterState, node: NodeReport, instance: Instance, rank: int) -> Download:
+    card, assignment = instance.card, instance.assignments[rank]
+    if download := state.download(card, assignment):
+        return download
+    key, shard, listing = card.source.key, assignment.shard, card.listing()
+    for stock in node.stock:
+        if stock.content_id == card.source.content_id and shard in stock.shards:
+            return Download(key, shard, listing, total=stock.size, folder=stock.folder, in_place=stock.in_place)
+    status = state.runner(assignment).status
+    return Download(key, shard, listing, failure=status.failure if isinstance(status, RunnerFailed) else None)
+
+
+def downloads_shape(state: ClusterState, node: NodeReport) -> list[Json]:
+    """Each shard that is wanted here, and then one entry for each other model that the node holds."""
+    entries, shown = [], set()
+    for instance in state.instances.values():
+        for rank in (rank for rank, each in enumerate(instance.assignments) if each.node_id == node.node_id):
+            download = _of_instance(state, node, instance, rank)
+            entries.append(_entry(node, download, instance, rank))
+            shown.add((download.key, download.shard, instance.card.model_id))
+    for download in node.downloads:
+        if (named := (download.key, download.shard, download.listing.model_id)) not in shown:
+            entries.append(_entry(node, download))
+            shown.add(named)
+    for stock in node.stock:
+        if not any(stock.key == key or stock.listing.model_id == model_id for key, _, model_id in shown):
+            whole = Shard(0, len(stock.layers), len(stock.layers))
+            if stock.begun:
+                shard, done = stock.begun[0]
+                resting = Download(stock.key, shard, stock.listing, done=done, is_paused=True)
+            else:
+                shard, folder = stock.shards[0] if stock.shards else whole, stock.folder
+                resting = Download(
+                    stock.key, shard, stock.listing, total=stock.size, folder=folder, in_place=stock.in_place
+                )
+            # Loose blocks alone are no shard, and a client would wait for it in vain.
+            entries += [_entry(node, resting)] if stock.begun or stock.shards or stock.in_place else []
+    return entries

@@ -1,0 +1,118 @@
+"""The routes that list, find and add models."""
+
+import asyncio
+from typing import Annotated
+
+from fastapi import APIRouter, Query, Request
+from pydantic import BaseModel, model_validator
+
+from covey.api.bodies import documented, read_body
+from covey.api.exo_shapes import Json, model_shape
+from covey.api.services import Services
+from covey.control.census import Census, take_census
+from covey.errors import CoveyError, Fault
+from covey.models import hub
+from covey.models.card import ModelCard
+from covey.models.catalogue import catalogue
+from covey.models.listing import Listing, parse_card
+from covey.units import GIB
+
+# Beyond the weights, for a model that is known only by its written card.
+_MEMORY_FACTOR, _MEMORY_OVERHEAD = 1.1, GIB // 2
+
+
+class AddBody(BaseModel):
+    model_id: str | None = None
+    card: str | None = None  # TOML
+
+    @model_validator(mode="after")
+    def _has_one(self) -> "AddBody":
+        if (self.model_id is None) == (self.card is None):
+            raise ValueError("give either model_id or card")
+        return self
+
+
+async def _censuses(services: Services, cards: list[ModelCard]) -> list[Census]:
+    distinct = {card.source.content_id: card for card in reversed(cards)}.values()
+    wish = services.placer.defaults
+    return await asyncio.to_thread(lambda: [take_census(services.finder, card, wish) for card in distinct])
+
+
+async def complete_models(services: Services) -> list[ModelCard]:
+    """Those that can be loaded with no Hub."""
+    return [each.card for each in await _censuses(services, await services.placer.holdings()) if each.is_complete]
+
+
+def _shape(services: Services, listing: Listing) -> Json:
+    state, short_names = services.view.state, {card.model_id: name for name, card in catalogue().items()}
+    memory = sum(offer.memory for offer in state.offers(ignoring=state.instances).values())
+    needed = listing.storage_size.in_bytes * _MEMORY_FACTOR + _MEMORY_OVERHEAD
+    advised = listing.advised_by(services.cards.written_for(listing.model_id))
+    return model_shape(advised, listing.model_id in services.cards.custom) | {
+        "short_name": short_names.get(listing.model_id),
+        "fits": needed <= memory if listing.storage_size.in_bytes else None,
+    }
+
+
+def _stored_shape(services: Services, census: Census) -> Json:
+    nodes = [
+        {"node_id": node, "bytes": held, "in_place": node in census.originals} for node, held in census.held.items()
+    ]
+    return _shape(services, census.card.listing()) | {
+        "bytes": census.card.stored_bytes,
+        "nodes": nodes,
+        "is_complete": census.is_complete,
+        "fits": census.fits,
+        "fatal_losses": census.fatal_losses,
+    }
+
+
+def routes(services: Services) -> APIRouter:
+    router, view, placer, cards = APIRouter(), services.view, services.placer, services.cards
+
+    @router.get("/models")
+    @router.get("/v1/models")
+    async def models(status: str | None = None) -> Json:
+        if status == "downloaded":
+            known, written = await complete_models(services), []
+        else:
+            known = [*await placer.holdings(), *(instance.card for instance in view.state.instances.values())]
+            written = [*cards.custom.values(), *catalogue().values()]
+        listings = {card.model_id: card.listing() for card in sorted(known, key=lambda card: card.model_id)}
+        for listing in written:
+            listings.setdefault(listing.model_id, listing)
+        return {"object": "list", "data": [_shape(services, listing) for listing in listings.values()]}
+
+    @router.get("/models/stored")
+    async def stored(loaded: bool = False) -> Json:
+        chosen = [each.card for each in view.state.instances.values()] if loaded else await placer.holdings()
+        shapes = [_stored_shape(services, census) for census in await _censuses(services, chosen)]
+        return {"object": "list", "data": sorted(shapes, key=lambda shape: shape["id"])}
+
+    @router.get("/models/search")
+    async def search(
+        query: Annotated[str, Query(max_length=200)] = "", limit: Annotated[int, Query(ge=1, le=200)] = 20
+    ) -> list[Json]:
+        if services.finder.is_offline:
+            raise CoveyError("This node is offline, so it cannot search the Hub.", Fault.UNAVAILABLE)
+        return await asyncio.to_thread(hub.search, query, limit)
+
+    @router.post("/models/add", openapi_extra=documented(AddBody))
+    async def add(request: Request) -> Json:
+        body = await read_body(request, AddBody)
+        try:
+            if body.card is None:
+                listing = cards.custom.get(str(body.model_id)) or (await placer.find(str(body.model_id))).listing()
+            else:
+                listing = parse_card(body.card.encode(), "The card")
+            await cards.add(listing)
+        except CoveyError as error:  # exo's clients take any other status for a fault of the server
+            raise CoveyError(str(error)) from error
+        return _shape(services, listing)
+
+    @router.delete("/models/custom/{model_id:path}")
+    async def delete(model_id: str) -> Json:
+        await cards.delete(model_id)
+        return {"message": "Model card deleted", "model_id": model_id}
+
+    return router

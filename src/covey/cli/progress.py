@@ -1,0 +1,48 @@
+"""Progress bars on a terminal, and a line now and then elsewhere."""
+
+import time
+from collections.abc import Mapping
+from datetime import timedelta
+
+import typer
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn
+
+from covey.cli.client import Json
+from covey.units import format_size
+
+_LINE_SECONDS = 10
+
+
+def describe_download(tagged: Json) -> tuple[float, str]:
+    ((kind, entry),) = tagged.items()
+    if kind == "DownloadCompleted":
+        return 1.0, "done"
+    progress = entry.get("downloadProgress", entry)
+    done, total = (progress.get(key, {}).get("inBytes", 0) for key in ("downloaded", "total"))
+    if kind != "DownloadOngoing":
+        return done / max(1, total, done), "paused" if entry.get("isPaused") else entry.get("problem") or "starting"
+    left = timedelta(seconds=progress["etaMs"] // 1000)
+    pace = f"{format_size(progress['speed'])}/s, {left} left" if progress["speed"] else "waiting"
+    return done / total, f"fetching {format_size(done)} of {format_size(total)}, {pace}"
+
+
+class Bars(Progress):
+    def __init__(self) -> None:
+        console = Console(stderr=True)
+        label, note = (TextColumn(layout, markup=False) for layout in ("{task.description}", "{task.fields[note]}"))
+        super().__init__(label, BarColumn(), note, console=console, transient=True, disable=not console.is_terminal)
+        self._announced = time.monotonic()
+
+    def show(self, rows: Mapping[str, tuple[float, str]]) -> None:
+        """By label: the fraction done, and a note."""
+        if [task.description for task in self.tasks] != list(rows):
+            for task in self.task_ids:
+                self.remove_task(task)
+            for label in rows:
+                self.add_task(label, total=1, note="")
+        for task, (fraction, note) in zip(self.task_ids, rows.values(), strict=True):
+            self.update(task, completed=fraction, note=note)
+        if not self.console.is_terminal and time.monotonic() > self._announced + _LINE_SECONDS:
+            self._announced = time.monotonic()
+            typer.echo("; ".join(f"{label} {note}" for label, (_, note) in rows.items()), err=True)

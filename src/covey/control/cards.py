@@ -1,0 +1,44 @@
+"""Written cards: the catalogue's, and the custom ones that every node keeps among its records."""
+
+from covey.cluster.records import card_key, revise
+from covey.control.view import ClusterView
+from covey.errors import CoveyError, Fault
+from covey.models.card import ModelCard
+from covey.models.catalogue import catalogue
+from covey.models.ids import parse_model_id
+from covey.models.listing import Listing
+
+
+class Cards:
+    def __init__(self, view: ClusterView) -> None:
+        self._view = view
+
+    @property
+    def custom(self) -> dict[str, Listing]:
+        return self._view.state.custom_cards
+
+    def written_for(self, model_id: str) -> Listing | None:
+        """A custom card before the catalogue's, and one for this very quantisation before one for the repository."""
+        wanted = parse_model_id(model_id)
+        cards = [(parse_model_id(each.model_id), each) for each in self.custom.values()]
+        matches = [card for model, card in cards if model == wanted]
+        matches += [card for model, card in cards if model.name == wanted.name]
+        matches += [each for each in catalogue().values() if each.model_id.partition(":")[0] == wanted.name]
+        return matches[0] if matches else None
+
+    def sampling_advice(self, card: ModelCard, thinking: bool | None) -> dict[str, float]:
+        written = self.written_for(card.model_id)
+        return card.sound_sampling() | (written.sampling_defaults.given(thinking) if written else {})
+
+    async def add(self, listing: Listing) -> None:
+        parse_model_id(listing.model_id)
+        await self._write(listing.model_id, listing)
+
+    async def delete(self, model_id: str) -> None:
+        if model_id not in self.custom:
+            raise CoveyError(f"There is no custom card for {model_id}.", Fault.NOT_FOUND)
+        await self._write(model_id, None)
+
+    async def _write(self, model_id: str, listing: Listing | None) -> None:
+        self._view.publish([revise(self._view.state.records, card_key(model_id), listing, self._view.node_id)])
+        await self._view.settle()

@@ -1,0 +1,59 @@
+"""Tells a node to start, pause or delete a download."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable
+
+from msgspec import Struct
+
+from covey.cluster.instances import NodeId
+from covey.cluster.reports import NodeReport
+from covey.control.view import ClusterView
+from covey.errors import CoveyError, Fault
+from covey.mesh.session import Mesh
+from covey.mesh.topics import Service
+from covey.models.card import ModelCard
+from covey.models.shard import Shard
+
+_REPORT_SECONDS = 3
+
+
+class Fetch(Struct, frozen=True, tag=True):
+    card: ModelCard
+    shard: Shard
+
+
+class Pause(Struct, frozen=True, tag=True):
+    model_id: str
+
+
+class Remove(Struct, frozen=True, tag=True):
+    model_id: str
+
+
+class Errand(Struct, frozen=True):
+    order: Fetch | Pause | Remove
+
+
+class Done(Struct, frozen=True):
+    count: int  # of the errands that the node has done, which its report also carries
+    freed_bytes: int = 0
+
+
+ERRAND = Service("errand", Errand, Done)
+
+
+async def send_errand(mesh: Mesh, view: ClusterView, node_id: NodeId, order: Fetch | Pause | Remove) -> Done:
+    """Returns once this node's `/state` shows the result, so that a client does not act on the one before."""
+    if node_id not in view.state.nodes:
+        raise CoveyError(f"Node {node_id} is not in the cluster.", Fault.NOT_FOUND)
+    done = await asyncio.to_thread(mesh.ask, ERRAND, node_id, Errand(order))
+    await _until(view, node_id, lambda node: node.errands_done >= done.count)
+    return done
+
+
+async def _until(view: ClusterView, node_id: NodeId, is_met: Callable[[NodeReport], bool]) -> None:
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(_REPORT_SECONDS):
+            while (node := view.state.nodes.get(node_id)) and not is_met(node):
+                await view.changed()

@@ -1,0 +1,119 @@
+"""The user's own model files on this node. Every method blocks."""
+
+import contextlib
+import functools
+from pathlib import Path
+from typing import NamedTuple
+
+from covey.cluster.instances import NodeId
+from covey.engines.llamacpp.ggml import quantize
+from covey.errors import CoveyError, Fault, bad_model
+from covey.models.blocks import Block
+from covey.models.card import ModelCard, describe
+from covey.models.checkpoint import Checkpoint
+from covey.models.description import read_block
+from covey.models.files import Files, LocalFiles, fingerprint
+from covey.models.ids import LOCAL, ModelId, parse_model_id
+from covey.models.library import Find, Library
+from covey.models.source import HubOrigin, LocalOrigin, Selection, Source, open_checkpoint, select_files, tags_of
+
+
+def read_card(model_id: str, files: Files, source: Source) -> ModelCard:
+    return describe(model_id, source, open_checkpoint(files, source.selection, quantize))
+
+
+def _fingerprint(files: Files, selection: Selection) -> str:
+    return fingerprint(files, selection.files_read(files))
+
+
+def _is_complete(find: Find, selection: Selection) -> bool:
+    """A cache holds only the files that some program has asked for."""
+    needed = ("config.json", "tokenizer.json", "tokenizer_config.json") if selection.import_type else ()
+    return {*selection.parts, *(needed if find.revision else ())} <= set(find.files.names)
+
+
+class Copy:
+    """One model in the user's files."""
+
+    def __init__(self, files: LocalFiles, selection: Selection) -> None:
+        self._files, self._selection, self._stamp = files, selection, files.stamp()
+
+    @functools.cached_property
+    def checkpoint(self) -> Checkpoint:
+        return open_checkpoint(self._files, self._selection, quantize)
+
+    @property
+    def loadable_paths(self) -> list[Path]:
+        """None of a checkpoint that must be imported first."""
+        return [] if self._selection.import_type else [self._files.paths[part] for part in self._selection.parts]
+
+    def read(self, block: Block) -> bytes:
+        data = read_block(self.checkpoint, block)
+        with contextlib.suppress(OSError):
+            if self._files.stamp() == self._stamp:
+                return data
+        raise bad_model(f"{self._selection.parts[0]} changed while it was being read. Load the model again.")
+
+
+class Original(NamedTuple):
+    card: ModelCard
+    folder: Path
+
+
+class Originals:
+    def __init__(self, library: Library, node_id: NodeId) -> None:
+        self._library, self._node_id = library, node_id
+        self._known: dict[tuple[str, str], list[Original]] = {}  # by name and stamp
+
+    def card(self, model_id: str) -> ModelCard | None:
+        model, errors = parse_model_id(model_id), []
+        for find in self._library.find(model.name):
+            try:
+                return self._card(model_id, model, find)
+            except CoveyError as error:
+                errors.append(error)
+        if errors and model.local_name:  # otherwise the Hub has what is missing here
+            raise errors[0]
+        return None
+
+    def copy_of(self, source: Source) -> Copy | None:
+        origin = source.origin
+        name = origin.repo if isinstance(origin, HubOrigin) else origin.name
+        for find in self._library.find(name if "/" in name else LOCAL + name):
+            with contextlib.suppress(CoveyError, OSError):
+                if _is_complete(find, source.selection) and (
+                    find.revision == origin.revision
+                    if isinstance(origin, HubOrigin)
+                    else _fingerprint(find.files, source.selection) == origin.fingerprint
+                ):
+                    return Copy(find.files, source.selection)
+        return None
+
+    def all(self) -> list[Original]:
+        known = {}
+        for find in (find for find in self._library.find() if find.is_listed):
+            with contextlib.suppress(OSError):
+                key = (find.name, find.files.stamp())
+                known[key] = self._known[key] if key in self._known else self._examine(find)
+        self._known = known
+        return [original for originals in known.values() for original in originals]
+
+    def _examine(self, find: Find) -> list[Original]:
+        found = []
+        with contextlib.suppress(CoveyError):  # a damaged model explains itself when it is asked for
+            for model_id in (f"{find.name}:{tag}" if tag else find.name for tag in tags_of(find.files)):
+                with contextlib.suppress(CoveyError):
+                    card = self._card(model_id, parse_model_id(model_id), find)
+                    found.append(Original(card, find.files.paths[card.source.selection.parts[0]].parent))
+        return found
+
+    def _card(self, model_id: str, model: ModelId, find: Find) -> ModelCard:
+        files, selection = find.files, select_files(model, find.files)
+        if not _is_complete(find, selection):
+            raise CoveyError(f"The cached copy of {find.name} is incomplete.", Fault.MODEL_NOT_FOUND)
+        if find.revision:
+            return read_card(model_id, files, Source(HubOrigin(find.name, find.revision), selection))
+        origin = LocalOrigin(
+            find.name.removeprefix(LOCAL), self._node_id, _fingerprint(files, selection), files.stamp()
+        )
+        return read_card(model_id, files, Source(origin, selection))

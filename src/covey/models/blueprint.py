@@ -1,0 +1,88 @@
+"""Where each byte of a shard's files comes from."""
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from covey.errors import bad_model
+from covey.models.blocks import Block
+from covey.models.checkpoint import Checkpoint
+from covey.models.description import Description, read_block
+from covey.models.ggml_types import F32
+from covey.models.gguf_format import lay_out
+from covey.models.pieces import COLUMNS, FilePlan, Piece
+from covey.models.shard import Shard
+from covey.models.slicing import plan_shard
+from covey.units import MIB
+
+# In bytes of the source. An interruption loses the blocks on their way, so a small model has small ones.
+SMALLEST_BLOCK, LARGEST_BLOCK, _BLOCKS_IN_A_MODEL = 1 << 16, 4 * MIB, 512
+
+
+class Slot(NamedTuple):
+    file: str
+    offset: int
+    block: Block
+    scale: float
+
+    @property
+    def lent(self) -> Block | None:
+        """What its bytes are to other shards. Once scaled, they are no longer the model's."""
+        return self.block if self.scale == 1 else None
+
+
+class Blueprint(NamedTuple):
+    sizes: dict[str, int]
+    openings: dict[str, bytes]  # what each file starts with: a header, or all of a vocabulary file
+    slots: list[Slot]
+
+
+def _blocks(piece: Piece, source_bytes: int, block_bytes: int) -> Iterator[Block]:
+    """In the order of the piece's bytes. They end on the same rows for every shard, so a peer reads each just once."""
+    assert piece.source
+    whole, kind = piece.whole, piece.whole.type
+    columns = piece.cut.ranges if piece.cut and piece.cut.axis == COLUMNS else ((0, whole.shape[0]),)
+    spans = [tuple(bound // kind.block_values * kind.block_bytes for bound in pair) for pair in columns]
+    step = 1 if len(spans) > 1 else max(1, whole.rows * block_bytes // max(1, source_bytes))
+    for first, end in piece.row_ranges():
+        for top in range(first - first % step, end, step):
+            yield from (Block(piece.source, max(top, first), min(top + step, end), *span) for span in spans)
+
+
+def _draw_files(costs: Mapping[str, int], plans: Mapping[str, FilePlan]) -> Blueprint:
+    blueprint = Blueprint({}, {}, [])
+    block_bytes = min(LARGEST_BLOCK, max(SMALLEST_BLOCK, sum(costs.values()) // _BLOCKS_IN_A_MODEL))
+    for file, plan in plans.items():
+        layout = lay_out(plan.metadata, {name: piece.tensor for name, piece in plan.pieces.items()})
+        blueprint.sizes[file], blueprint.openings[file] = layout.size, layout.header
+        for name, piece in plan.pieces.items():
+            if piece.scale != 1 and piece.whole.type != F32:
+                raise bad_model(f"{piece.source} must be F32 for this model to be split.")
+            offset = layout.offsets[name]
+            for block in _blocks(piece, costs[piece.source], block_bytes) if piece.source else ():
+                blueprint.slots.append(Slot(file, offset, block, piece.scale))
+                offset += block.size
+    return blueprint
+
+
+def draw_shard(description: Description, shard: Shard) -> Blueprint:
+    blueprint = _draw_files(description.source_bytes, plan_shard(description, shard))
+    for name, data in description.vocabulary_files.items() if shard.is_lead else ():
+        blueprint.sizes[name], blueprint.openings[name] = len(data), data
+    return blueprint
+
+
+def blocks_of(description: Description, shard: Shard) -> list[Block]:
+    return [slot.block for slot in draw_shard(description, shard).slots]
+
+
+def write_file(checkpoint: Checkpoint, plan: FilePlan, path: Path) -> None:
+    """Plainly, outside the store. It applies no piece's scale."""
+    costs = {name: checkpoint.source_bytes(name) for name in checkpoint.tensors}
+    blueprint = _draw_files(costs, {path.name: plan})
+    with path.open("wb") as file:
+        file.write(blueprint.openings[path.name])
+        file.truncate(blueprint.sizes[path.name])
+        for slot in blueprint.slots:
+            file.seek(slot.offset)
+            file.write(read_block(checkpoint, slot.block))

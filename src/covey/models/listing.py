@@ -1,0 +1,94 @@
+"""Cards that people write, in TOML. They have exo's keys, and say what a model's own files do not."""
+
+import tomllib
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta, Struct
+from msgspec.structs import replace
+
+from covey.errors import CoveyError
+
+VERSION = 1
+MAX_CARD_BYTES = 1 << 16
+
+_Count = Annotated[int, Meta(ge=0, lt=1 << 62)]
+_Share = Annotated[float, Meta(ge=0, le=1)]
+_Penalty = Annotated[float, Meta(ge=-2, le=2)]
+
+
+class Size(Struct, frozen=True, forbid_unknown_fields=True):
+    in_bytes: _Count = 0
+
+
+class Advice(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
+    temperature: Annotated[float, Meta(ge=0, le=100)] | None = None
+    top_p: _Share | None = None
+    top_k: Annotated[int, Meta(ge=0, lt=1 << 30)] | None = None
+    min_p: _Share | None = None
+    repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] | None = None
+    presence_penalty: _Penalty | None = None
+    frequency_penalty: _Penalty | None = None
+
+
+class SamplingDefaults(Advice, frozen=True):
+    # Either takes the place of the rest when a request turns thinking on or off.
+    thinking: Advice | None = None
+    non_thinking: Advice | None = None
+
+    def given(self, thinking: bool | None) -> dict[str, float]:
+        chosen = {None: None, True: self.thinking, False: self.non_thinking}[thinking] or self
+        return {key: value for key in Advice.__struct_fields__ if (value := getattr(chosen, key)) is not None}
+
+
+class Listing(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True, kw_only=True):
+    """Part of the records' format. Zero stands for a figure that is not known."""
+
+    model_id: str
+    n_layers: _Count = 0
+    hidden_size: _Count = 0
+    num_key_value_heads: _Count = 0
+    context_length: _Count = 0
+    storage_size: Size = Size()
+    supports_tensor: bool = False
+    family: str = ""
+    quantization: str = ""
+    base_model: str = ""
+    tasks: tuple[Literal["TextGeneration", "TextToImage", "ImageToImage"], ...] = ("TextGeneration",)
+    capabilities: tuple[str, ...] = ("text",)
+    reasoning_dialect: str = "none"
+    sampling_defaults: SamplingDefaults = SamplingDefaults()
+
+    def advised_by(self, written: "Listing | None") -> "Listing":
+        """Figures that were read from a model's files, with what a written card adds."""
+        if written is None:
+            return self
+        keys = ("family", "base_model", "capabilities", "reasoning_dialect", "sampling_defaults")
+        unset = Listing(model_id="")
+        return replace(self, **{key: value for key in keys if (value := getattr(written, key)) != getattr(unset, key)})
+
+
+# exo's keys for what covey reads from the model itself, or never does.
+_WITHOUT_EFFECT = ("backends", "uses_cfg", "trust_remote_code", "is_custom", "vision", "components")
+
+
+def to_listing(table: dict[str, Any], where: str) -> Listing:
+    if str(version := table.get("version", VERSION)) != str(VERSION):
+        raise CoveyError(f"{where} has version {version!r}, and this covey reads version {VERSION}.")
+    try:
+        return msgspec.convert(
+            {key: value for key, value in table.items() if key not in ("version", *_WITHOUT_EFFECT)}, Listing
+        )
+    except msgspec.ValidationError as error:
+        raise CoveyError(f"{where} is not a usable card: {str(error).replace('`$.', '`')}.") from error
+
+
+def parse_card(data: bytes, where: str) -> Listing:
+    if len(data) > MAX_CARD_BYTES:
+        raise CoveyError(f"{where} is larger than the {MAX_CARD_BYTES // 1024} KiB that a card may be.")
+    try:
+        return to_listing(tomllib.loads(data.decode("utf-8-sig")), where)
+    except UnicodeDecodeError as error:
+        raise CoveyError(f"{where} is not UTF-8 text. Save it again as UTF-8.") from error
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise CoveyError(f"Cannot read {where}: {error}.") from error

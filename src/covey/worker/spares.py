@@ -1,0 +1,65 @@
+"""Copies other nodes' shares to this one, in the background, so that a repair needs no Hub."""
+
+import asyncio
+import logging
+import time
+from typing import NoReturn
+
+from covey.cluster.spares import spare_shards
+from covey.control.finder import ModelFinder
+from covey.control.shelf import Shelf
+from covey.errors import CoveyError
+from covey.models.blocks import Coverage
+from covey.models.blueprint import blocks_of
+from covey.models.card import ModelCard
+from covey.models.shard import Shard
+from covey.worker.supply import Abandoned, Effort, Supply
+
+_RETRY_SECONDS = 10
+_log = logging.getLogger(__name__)
+
+
+def _copy(card: ModelCard, shards: list[Shard], shelf: Shelf, finder: ModelFinder, effort: Effort) -> None:
+    """One block at a time, since the model is serving over the same links."""
+    if shelf.originals.copy_of(card.source):
+        return
+    with shelf.store.model(card).explaining_errors():
+        supply = Supply(card, shelf, finder, effort, uses_hub=False)
+        held, missing = Coverage(supply.inventory.coverage), []
+        for block in (block for shard in shards for block in blocks_of(supply.description, shard)):
+            missing += held.lacking([block])
+            held.add(block)
+        supply.stored.require_room(sum(block.size for block in missing))
+        for block in missing:
+            supply.stored.keep(block, supply.read(block))
+
+
+async def keep_spares(shelf: Shelf, finder: ModelFinder) -> NoReturn:
+    view, due = finder.view, dict[object, float]()
+    while True:
+        await view.changed()
+        state = view.state
+        wanted = {
+            (instance.lead.runner_id, *shards): (instance, shards)
+            for instance in state.instances.values()
+            if (shards := spare_shards(state, instance, view.node_id)) and state.is_ready(instance)
+        }
+        due = {key: due.get(key, 0) for key in wanted}
+        for key, (instance, shards) in wanted.items():
+            if time.monotonic() < due[key]:
+                continue
+            effort, is_first_try = Effort(), not due[key]
+            work = asyncio.ensure_future(asyncio.to_thread(_copy, instance.card, shards, shelf, finder, effort))
+            try:
+                while not work.done() and view.state.still_serves(instance):
+                    await asyncio.wait([work], timeout=0.5)
+            finally:
+                effort.stop.set()
+            try:
+                await work
+                due[key] = float("inf")
+            except (CoveyError, Abandoned) as error:
+                due[key] = time.monotonic() + _RETRY_SECONDS
+                if is_first_try and isinstance(error, CoveyError):
+                    _log.warning("Cannot keep a spare copy of %s yet: %s", instance.card.model_id, error)
+            await shelf.publish()

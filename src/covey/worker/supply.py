@@ -1,0 +1,168 @@
+"""Gets a model's blocks from the nearest place that has them: this disk, another node, or the Hub."""
+
+import contextlib
+import random
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Mapping
+from typing import Literal, TypeVar
+
+from covey.cluster.instances import NodeId
+from covey.cluster.reports import Download
+from covey.control.finder import ModelFinder
+from covey.control.shelf import GIVE, INVENTORY, LEND, Gift, Lendable, Shelf, Wanted
+from covey.engines.llamacpp.ggml import quantize
+from covey.errors import CoveyError, Fault
+from covey.models.blocks import Block, Coverage
+from covey.models.card import ModelCard
+from covey.models.checkpoint import Checkpoint
+from covey.models.description import Description, read_block
+from covey.models.shard import Shard
+from covey.models.source import HubOrigin, open_checkpoint
+
+_FRESH_SECONDS, _RETRY_SECONDS = 5, 1
+_Result = TypeVar("_Result")
+Parts = list[tuple[Block, bytes]]
+
+
+class Abandoned(Exception): ...
+
+
+class Effort:
+    """What the threads of one fetch share with the event loop. Bytes are the source's, whatever they become."""
+
+    def __init__(self, is_patient: bool = False) -> None:
+        self.is_patient = is_patient  # it waits for weights that nobody has, since their node may return
+        self.stop = threading.Event()
+        self.total = self.at_start = 0
+        self.problem: str | None = None
+        self.is_sharing = False
+        self.counts = Counter[str](dict.fromkeys(("done", "hub", "peers"), 0))
+        self._counting = threading.Lock()
+
+    def count(self, what: Literal["done", "hub", "peers"], size: int) -> None:
+        with self._counting:
+            self.counts[what] += size
+
+    def wait(self, seconds: float) -> None:
+        if self.stop.wait(seconds):
+            raise Abandoned
+
+
+class Supply:
+    """Safe to use from several threads, once it is made. That blocks."""
+
+    def __init__(
+        self, card: ModelCard, shelf: Shelf, finder: ModelFinder, effort: Effort, uses_hub: bool = True
+    ) -> None:
+        self._card, self._finder, self.effort, self._uses_hub = card, finder, effort, uses_hub
+        self.stored, self._copy = shelf.store.model(card), shelf.originals.copy_of(card.source)
+        self._lock = threading.Lock()
+        self._checkpoint: Checkpoint | None = None
+        self._peers: dict[NodeId, Coverage] = {}
+        self._asked_at = self._stale_at = 0.0
+        self.description = self._describe()
+        self.stored.upgrade(self.description, effort.wait)
+        self.inventory = self.stored.inventory()
+
+    def _describe(self) -> Description:
+        if data := self.stored.encoded_description():
+            return Description.decode(data)
+        description = self._patiently(lambda: self._finder.description(self._card) or Description.of(self._hub()))
+        self.stored.describe(self._card, description)
+        return description
+
+    def _patiently(self, attempt: Callable[[], _Result]) -> _Result:
+        while True:
+            try:
+                result, self.effort.problem = attempt(), None
+                return result
+            except CoveyError as error:
+                if not self.effort.is_patient or error.fault not in (Fault.UNAVAILABLE, Fault.MODEL_NOT_FOUND):
+                    raise
+                self.effort.problem = str(error)
+            self.effort.wait(_RETRY_SECONDS)
+
+    def _hub(self) -> Checkpoint:
+        source = self._card.source
+        if not isinstance(source.origin, HubOrigin) or not self._uses_hub:
+            raise CoveyError(f"No node holds all of {self._card.model_id}.", Fault.MODEL_NOT_FOUND)
+        with self._lock:
+            if self._checkpoint is None:
+                self.effort.wait(0)
+                files = self._finder.hub_files(source.origin.repo, source.origin.revision, self.effort.wait)
+                self._checkpoint = open_checkpoint(files, source.selection, quantize)
+            return self._checkpoint
+
+    def other_ranks(self, shard: Shard) -> dict[NodeId, Download]:
+        """Those of a tensor split that are being fetched now."""
+        return {
+            node.node_id: download
+            for node in self._finder.view.state.nodes.values()
+            for download in node.downloads
+            if (download.key, download.shard.shares) == (self._card.source.key, shard.shares)
+            and node.node_id != self._finder.view.node_id
+            and download.is_moving
+        }
+
+    def look_again(self) -> None:
+        self.inventory, self._stale_at = self.stored.inventory(), 0.0
+
+    def _lenders(self, not_before: float = 0) -> dict[NodeId, Coverage]:
+        with self._lock:
+            if (started := time.monotonic()) >= self._stale_at or not_before > self._asked_at:
+                answers = self._finder.ask_all(INVENTORY, self._card, but=self._finder.view.node_id).items()
+                self._peers = {node: Coverage(each.blocks) for node, each in answers if isinstance(each, Lendable)}
+                self._asked_at = started
+                self._stale_at = started + _FRESH_SECONDS + 20 * (time.monotonic() - started)
+            return self._peers
+
+    def _from_peers(self, block: Block, parts: Parts, lenders: dict[NodeId, Coverage]) -> bool:
+        """Adds what they have to `parts`. False if one of them did not have what it had listed."""
+        kept_their_word = True
+        for node in random.sample(sorted(lenders), len(lenders)):  # spreads the work over all that have it
+            for wanted in (part for gap in _gaps(block, parts) for part in lenders[node].split(gap)[0]):
+                lent: Parts = []
+                with contextlib.suppress(CoveyError):
+                    if node in self._finder.view.state.nodes:
+                        lent = self._finder.mesh.ask(LEND, node, Wanted(self._card.source.key, wanted))
+                parts += lent
+                self.effort.count("peers", sum(self.description.cost(part) for part, _ in lent))
+                kept_their_word &= not _gaps(wanted, lent)
+        return kept_their_word
+
+    def _from_cluster(self, block: Block) -> Parts:
+        self.effort.wait(0)
+        parts = self.inventory.read(block)
+        if self._copy:
+            return parts + [(gap, self._copy.read(gap)) for gap in _gaps(block, parts)]
+        if _gaps(block, parts) and not self._from_peers(block, parts, self._lenders()):
+            # A lender may have moved its blocks to another shard.
+            self._from_peers(block, parts, self._lenders(not_before=time.monotonic()))
+        return parts
+
+    def read(self, block: Block, partners: Mapping[NodeId, Block] | None = None) -> bytes:
+        """The Hub sends whole rows. `partners` want other columns of them, and are spared fetching them again."""
+
+        def attempt() -> bytes:
+            parts = self._from_cluster(block)
+            if gaps := _gaps(block, parts):
+                top, bottom = min(gap.top for gap in gaps), max(gap.bottom for gap in gaps)
+                rows = self.description.whole(block.tensor)._replace(top=top, bottom=bottom)
+                data = read_block(self._hub(), rows)
+                self.effort.count("hub", self.description.cost(rows))
+                parts += [(gap, rows.cut_out(data, gap)) for gap in gaps]
+                for node, theirs in (partners or {}).items():
+                    with contextlib.suppress(CoveyError):
+                        if part := rows.overlap(theirs):
+                            self._finder.mesh.ask(
+                                GIVE, node, Gift(self._card.source.key, part, rows.cut_out(data, part))
+                            )
+            return block.assemble(parts)
+
+        return self._patiently(attempt)
+
+
+def _gaps(block: Block, parts: Parts) -> list[Block]:
+    return Coverage(part for part, _ in parts).split(block)[1]
