@@ -15,6 +15,7 @@ LONG_CONTEXT = {"context_length": 65536}
 
 def pytest_addoption(parser):
     parser.addoption("--long", action="store_true", help="run the simulation with many more seeds")
+    parser.addoption("--templates", type=Path, help="llama.cpp's models/templates, to check real chat templates")
 
 
 @pytest.fixture(scope="session", autouse=True)

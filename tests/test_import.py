@@ -8,7 +8,7 @@ import pytest
 
 from covey.engines.llamacpp.ggml import type_traits
 from covey.errors import CoveyError
-from covey.models import shard_writer
+from covey.models import blueprint
 from covey.models.ggml_types import TYPES
 from covey.models.quantization import IMPORT_TYPES
 from covey.models.shard import Shard
@@ -42,7 +42,7 @@ def whole_tensors(model):
     ],
 )
 def test_imported_logits_match_a_plain_forward_pass(tmp_path, monkeypatch, kind, options):
-    monkeypatch.setattr(shard_writer, "CHUNK_BYTES", 5000)  # chunks that end inside heads and experts
+    monkeypatch.setattr(blueprint, "SMALLEST_BLOCK", 5000)  # blocks that end inside heads and experts
     assert median_error(write_checkpoint(tmp_path / "model", kind, **options), "F16") < 0.02
 
 

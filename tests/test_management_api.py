@@ -26,7 +26,8 @@ def test_state_has_exos_shapes_on_every_node(pair):
             0 == shards[0]["startLayer"] < shards[0]["endLayer"] == shards[1]["startLayer"] < shards[1]["endLayer"] == 6
         )
         assert list(state["runners"].values()) == [{"RunnerReady": {"prefillServerPort": None}}] * 2
-        assert [list(each) for own in state["downloads"].values() for each in own] == [["DownloadCompleted"]] * 2
+        completed = [each.get("DownloadCompleted", {}) for own in state["downloads"].values() for each in own]
+        assert {each["nodeId"] for each in completed if each.get("instanceId") == instance_id} == set(ids)
         assert node.http.get(f"/instance/{instance_id}").json() == state["instances"][instance_id]
         assert node.http.get("/state/topology/nodes/1").json() == state["topology"]["nodes"][1]
         assert node.http.get("/state/topology/nodes/2").status_code == 404

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from covey.chat.request import Sampling, choose_sampling
 from covey.chat.stops import StopFilter
 from covey.runner.sampler import Sampler, candidates
+from tests.support.cards import paper_card
 
 
 def plain_distribution(logits, sampling):
@@ -62,7 +63,9 @@ def test_logits_that_are_not_numbers_are_an_error():
 
 
 def test_the_request_beats_the_models_advice_which_beats_the_defaults():
-    sampling = choose_sampling({"temperature": 0.6, "top_k": 20.0, "top_p": 7.0}, {"temperature": 0})
+    sampling = choose_sampling(
+        paper_card(sampling={"temperature": 0.6, "top_k": 20.0, "top_p": 7.0}).sound_sampling(), {"temperature": 0}
+    )
     assert (sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p) == (0, 20, 1.0, 0.05)
 
 
@@ -70,6 +73,6 @@ def test_the_request_beats_the_models_advice_which_beats_the_defaults():
 def test_stop_strings_do_not_depend_on_how_text_is_cut(pieces, stops):
     text, stop_filter, passed = "".join(pieces), StopFilter(stops), ""
     for piece in pieces:
-        passed += "" if stop_filter.stopped else stop_filter.push(piece)
+        passed += "" if stop_filter.found else stop_filter.push(piece)
     hits = [(end, end - len(stop)) for end in range(len(text) + 1) for stop in stops if text[:end].endswith(stop)]
     assert passed + stop_filter.flush() == (text[: min(hits)[1]] if hits else text)

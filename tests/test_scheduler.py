@@ -226,4 +226,4 @@ def test_a_resumed_reply_goes_on_as_it_would_have(sent):
     passed_on = [token for event in whole[:sent] for token in event.tokens]
     rest, resumed = text_of(generation(1, [1, 2], 60, already_sent=passed_on, **options))
     assert whole[:sent] + rest == whole
-    assert (resumed.text, resumed.completion_tokens, resumed.prompt_tokens) == (finished.text, 60, 2)
+    assert (resumed.parts, resumed.completion_tokens, resumed.prompt_tokens) == (finished.parts, 60, 2)

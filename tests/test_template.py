@@ -19,7 +19,7 @@ def test_a_message_is_never_run_as_a_template():
     [
         ("{{ raise_exception('Roles must alternate') }}", "refused the messages: Roles must alternate"),
         ("{{ ''.__class__.__mro__ }}", "was stopped"),
-        ("{{ messages.append(1) }}", "was stopped"),
+        ("{{ messages.extend(messages) }}", "was stopped"),
         ("{{ 'x' * 10**10 }}", "too large"),
         ("{{ 9**(9**9) }}", "too large"),
         ("{% set n = range(99999) %}{% for a in n %}{% for b in n %}{% endfor %}{% endfor %}", "ran for more"),

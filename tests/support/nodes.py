@@ -6,8 +6,10 @@ import subprocess
 import sys
 import time
 
+import anthropic
 import httpx2
 import numpy as np
+import ollama
 import openai
 import psutil
 
@@ -75,6 +77,10 @@ class Node:
         headers = {"x-api-key": address.api_key} if address.api_key else {}
         self.http = httpx2.Client(base_url=address.url, headers=headers, timeout=120, trust_env=False)
         self.openai = openai.OpenAI(base_url=f"{address.url}/v1", api_key=address.api_key or "none", max_retries=0)
+        self.anthropic = anthropic.Anthropic(
+            base_url=address.url, api_key=address.api_key or "none", max_retries=0, timeout=120
+        )
+        self.ollama = ollama.Client(address.url, headers=headers)
         self.is_up = True
         return self
 

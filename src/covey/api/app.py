@@ -9,21 +9,43 @@ from starlette.responses import Response
 from starlette.types import ASGIApp
 
 from covey import __version__
-from covey.api import downloads, instances, management, models, openai_chat
+from covey.api import downloads, instances, management, models, tokens
+from covey.api.anthropic import messages
 from covey.api.guard import Access, Guard
+from covey.api.ollama import generating
+from covey.api.ollama import models as ollama_models
+from covey.api.openai import chat, completions, embeddings, responses
 from covey.api.problems import error_response, failure_response, invalid_request_response
 from covey.api.services import Services
 from covey.errors import CoveyError
+
+_EXO_OLLAMA_PREFIXES = ("/ollama/api", "/ollama/api/api", "/ollama/api/v1")
 
 
 def create_app(services: Services, access: Access) -> ASGIApp:
     # FastAPI's documentation pages would load scripts from another site.
     app = FastAPI(title="covey", version=__version__, docs_url=None, redoc_url=None)
-    app.include_router(openai_chat.routes(services))
-    app.include_router(instances.routes(services))
-    app.include_router(models.routes(services))
-    app.include_router(downloads.routes(services))
-    app.include_router(management.routes(services))
+    for module in (
+        chat,
+        messages,
+        responses,
+        completions,
+        embeddings,
+        tokens,
+        instances,
+        models,
+        downloads,
+        management,
+    ):
+        app.include_router(module.routes(services))
+    for router in (generating.routes(services), ollama_models.routes(services)):
+        app.include_router(router, prefix="/api")
+        for prefix in _EXO_OLLAMA_PREFIXES:
+            app.include_router(router, prefix=prefix, include_in_schema=False)
+
+    @app.api_route("/ollama/", methods=["GET", "HEAD"], include_in_schema=False)
+    async def ollama_is_running() -> Response:
+        return Response()
 
     @app.exception_handler(CoveyError)
     async def explain(request: Request, error: CoveyError) -> Response:

@@ -41,7 +41,7 @@ def _entry(node: NodeReport, download: Download, instance: Instance | None = Non
 
 def _of_instance(state: ClusterState, node: NodeReport, instance: Instance, rank: int) -> Download:
     card, assignment = instance.card, instance.assignments[rank]
-    if download := state.download(card, assignment):
+    if download := state.download(card, node.node_id, assignment.shard):
         return download
     key, shard, listing = card.source.key, assignment.shard, card.listing()
     for stock in node.stock:

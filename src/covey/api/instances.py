@@ -12,8 +12,8 @@ from msgspec.structs import replace
 from pydantic import BaseModel, Field
 from starlette.responses import Response, StreamingResponse
 
+from covey.api.answering import KEEP_ALIVE, KEEP_ALIVE_SECONDS
 from covey.api.bodies import documented, read_body
-from covey.api.event_stream import KEEP_ALIVE, KEEP_ALIVE_SECONDS
 from covey.api.exo_instance import CreateBody
 from covey.api.exo_shapes import Json, card_shape, instance_shape, snake_cased
 from covey.api.services import Services

@@ -1,5 +1,6 @@
 """The tokenizer of a safetensors checkpoint: its own tokenizer.json, run by the `tokenizers` library."""
 
+import functools
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -26,8 +27,9 @@ def _template(folder: Path, settings: dict[str, Any]) -> str | None:
 
 class HfTokenizer:
     def __init__(self, folder: Path) -> None:
+        self._path = folder / "tokenizer.json"
         try:
-            editable = tokenizers.Tokenizer.from_str((folder / "tokenizer.json").read_text(encoding="utf-8-sig"))
+            editable = tokenizers.Tokenizer.from_str(self._path.read_text(encoding="utf-8-sig"))
             editable.padding = editable.truncation = None
             self._tokenizer = editable.compile()
         except ValueError as error:
@@ -46,11 +48,22 @@ class HfTokenizer:
             template=_template(folder, settings),
             template_tokens=template_tokens,
             special_tokens={token.content: id for id, token in self._tokenizer.added_tokens.items() if token.special},
+            added_tokens=tuple(token.content for token in self._tokenizer.added_tokens.values() if not token.special),
             stop_tokens=frozenset(token for token in stops if isinstance(token, int)),
         )
 
-    def encode(self, text: str, parse_special: bool) -> list[int]:
-        return self._tokenizer.encode(text, add_special_tokens=False, encode_special_tokens=not parse_special).ids
+    @functools.cached_property
+    def pieces(self) -> list[bytes]:
+        import llguidance  # which knows how each kind of tokenizer spells a byte
+
+        table = llguidance.LLTokenizer(self._path.read_text(encoding="utf-8-sig"), slices=[])
+        pieces = [table.decode_bytes([token]) for token in range(table.vocab_size)]
+        for token, added in self._tokenizer.added_tokens.items():
+            pieces[token] = added.content.encode()
+        return pieces
+
+    def encode(self, text: str, parse_special: bool, add_special: bool = False) -> list[int]:
+        return self._tokenizer.encode(text, add_special_tokens=add_special, encode_special_tokens=not parse_special).ids
 
     def decoder(self) -> Callable[[int], str]:
         stream = self._tokenizer.decode_stream(skip_special_tokens=True)

@@ -1,73 +1,134 @@
-"""Turns a chat into token ids."""
+"""Turns a request into token ids."""
 
+import functools
 import re
 import secrets
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
+import msgspec
+
+from covey.chat.conventions import Conventions, examine
+from covey.chat.history import arrange, tool_shape
 from covey.chat.request import ChatRequest
 from covey.chat.template import ChatTemplate
 from covey.chat.tokenizer import Tokenizer
 from covey.errors import CoveyError, Fault, bad_model
 
-# Text this many times longer than the context is refused without being tokenised.
-MAX_CHARACTERS_PER_TOKEN = 32
+# Text this many times longer than the context is refused without being tokenised, unless it is short in any case.
+MAX_CHARACTERS_PER_TOKEN, _SHORT_CHARACTERS = 32, 1 << 20
+_HARMONY_EFFORTS = {"none": "low", "minimal": "low", "xhigh": "high"}
+
+
+class Prompt(NamedTuple):
+    tokens: list[int]
+    ending: str = ""  # its last characters, which say whether the reply starts inside reasoning
+
+
+def _any_of(spellings: Iterable[str]) -> str:
+    return (
+        "|".join(map(re.escape, sorted((text for text in spellings if len(text) > 1), key=len, reverse=True))) or "(?!)"
+    )
+
+
+def too_long(context: int, size: str) -> CoveyError:
+    # Clients shorten their history when they find one of these two phrases.
+    return CoveyError(
+        f"This model's maximum context length is {context} tokens, and the prompt is too long: {size} > {context} "
+        "maximum. Shorten it, or load the model with a larger --context.",
+        Fault.CONTEXT_LENGTH,
+    )
 
 
 class PromptBuilder:
-    def __init__(self, tokenizer: Tokenizer, context: int) -> None:
-        self._tokenizer, self._format, self._context = tokenizer, tokenizer.format, context
-        if self._format.template is None:
-            raise bad_model("The model has no chat template. Use its instruct or chat version.")
-        self._template = ChatTemplate(self._format.template)
-        spellings = sorted((text for text in self._format.special_tokens if len(text) > 1), key=len, reverse=True)
-        self._special = re.compile(f"({'|'.join(map(re.escape, spellings)) or '(?!)'})")
+    def __init__(self, tokenizer: Tokenizer, context: int, vocabulary: int) -> None:
+        self._tokenizer, self._format, self._context, self._vocabulary = (
+            tokenizer,
+            tokenizer.format,
+            context,
+            vocabulary,
+        )
+        self._special = re.compile(f"({_any_of(self._format.special_tokens)})")
         self._special_start = re.compile(f"(?={self._special.pattern}).", re.DOTALL)
         # Put inside anything in a message that spells a special token, so that it stays text.
         self._wedge = str(secrets.randbits(96))
+        # The same for the template's other markers, such as <think>. A tokenizer finds those unless it gets two halves.
+        self._cut = str(secrets.randbits(96))
+        markers = (text for text in self._format.added_tokens if text.strip() and text in (self._format.template or ""))
+        self._marker_start = re.compile(f"(?={_any_of(text for text in markers if not text.isalnum())}).", re.DOTALL)
 
-    def build(self, request: ChatRequest) -> list[int]:
-        characters = sum(len(message.content) for message in request.messages)
-        if characters > MAX_CHARACTERS_PER_TOKEN * self._context:
-            raise self._too_long(f"{characters} characters")
-        messages = [
-            {**message.extras, "role": message.role, "content": message.content} for message in request.messages
-        ]
-        text = self._template.render(
-            {
-                **self._defuse(request.template_options),
-                **self._format.template_tokens,
-                "messages": self._defuse(messages),
-                "add_generation_prompt": True,
-            }
-        )
-        tokens = self._encode_around_wedges(text) if self._wedge in text else self._tokenizer.encode(text, True)
+    @functools.cached_property
+    def _template(self) -> ChatTemplate:
+        if self._format.template is None:
+            raise bad_model("The model has no chat template. Use its instruct or chat version, or /v1/completions.")
+        return ChatTemplate(self._format.template)
+
+    @functools.cached_property
+    def conventions(self) -> Conventions:
+        return examine(self._template, self._format.template or "", dict(self._format.template_tokens))
+
+    def build(self, request: ChatRequest) -> Prompt:
+        """It may be longer than the context."""
+        size = len(msgspec.msgpack.encode([request.messages, request.tools, request.prompt]))
+        if size > max(_SHORT_CHARACTERS, MAX_CHARACTERS_PER_TOKEN * self._context):
+            raise too_long(self._context, f"{size} bytes")
+        if isinstance(request.prompt, str):
+            return Prompt(self._tokenizer.encode(request.prompt, True, request.adds_special_tokens))
+        if request.prompt is not None:
+            self.check_tokens(request.prompt, "prompt")
+            return Prompt(list(request.prompt))
+        text = self.render(request)
+        is_defused = self._wedge in text or self._cut in text
+        tokens = self._encode_around_wedges(text) if is_defused else self._tokenizer.encode(text, True)
         if self._format.leading_token is not None and tokens[:1] != [self._format.leading_token]:
             tokens.insert(0, self._format.leading_token)
         if not tokens:
             raise CoveyError("The model's chat template made an empty prompt of these messages.")
-        if len(tokens) >= self._context:
-            raise self._too_long(f"{len(tokens)} tokens")
-        return tokens
+        return Prompt(tokens, "<|message|>" if request.continues else text[-100:])
 
-    def _too_long(self, size: str) -> CoveyError:
-        return CoveyError(
-            f"This model's maximum context length is {self._context} tokens, and the prompt has {size}. "
-            "Shorten it, or load the model with a larger --context.",
-            Fault.CONTEXT_LENGTH,
+    def check_tokens(self, tokens: Iterable[int], field: str) -> None:
+        for token in tokens:
+            if not 0 <= token < self._vocabulary:
+                raise CoveyError(f"{field}: {token} is not a token of this model, which has {self._vocabulary}.")
+
+    def render(self, request: ChatRequest) -> str:
+        conventions, options = self.conventions, self._defuse(request.template_options, False)
+        if "enable_thinking" in options:
+            options.setdefault("thinking", options["enable_thinking"])  # DeepSeek's and Kimi's name for it
+        if conventions.is_harmony and (effort := options.get("reasoning_effort")):
+            options["reasoning_effort"] = _HARMONY_EFFORTS.get(effort, effort)
+        tools = [self._defuse(tool_shape(tool), False) for tool in request.tools]
+        messages = request.messages[:-1] if request.continues else request.messages
+        text = self._template.render(
+            {
+                **options,
+                **self._format.template_tokens,
+                **({"tools": tools} if tools and conventions.lists_tools else {}),
+                "messages": arrange(messages, tools, conventions, self._defuse),
+                "add_generation_prompt": True,
+            }
         )
+        if not request.continues:
+            return text
+        if conventions.thinking and text.rstrip().endswith(conventions.thinking[0]):
+            text += conventions.thinking[1]
+        text += "<|channel|>final<|message|>" if conventions.is_harmony else ""
+        return text + str(self._defuse(request.messages[-1].content, False))
 
-    def _defuse(self, value: Any) -> Any:
+    def _defuse(self, value: Any, is_foreign: bool) -> Any:
         if isinstance(value, str):
+            value = self._marker_start.sub(lambda match: match[0] + self._cut, value) if is_foreign else value
             return self._special_start.sub(lambda match: match[0] + self._wedge, value)
         if isinstance(value, dict):
-            return {self._defuse(key): self._defuse(item) for key, item in value.items()}
-        return [self._defuse(item) for item in value] if isinstance(value, list) else value
+            return {self._defuse(key, is_foreign): self._defuse(item, is_foreign) for key, item in value.items()}
+        return [self._defuse(item, is_foreign) for item in value] if isinstance(value, list) else value
 
     def _encode_around_wedges(self, text: str) -> list[int]:
         tokens = []
         for index, piece in enumerate(self._special.split(text)):
             if index % 2:
                 tokens.append(self._format.special_tokens[piece])
-            elif piece:
-                tokens += self._tokenizer.encode(piece.replace(self._wedge, ""), False)
+                continue
+            for half in filter(None, piece.replace(self._wedge, "").split(self._cut)):
+                tokens += self._tokenizer.encode(half, False)
         return tokens

@@ -6,7 +6,29 @@ from msgspec import Struct
 
 from covey.errors import Failure
 
-FinishReason = Literal["stop", "length"]
+FinishReason = Literal["stop", "length", "tool_calls"]
+
+
+class Content(Struct, frozen=True, tag=True, array_like=True):
+    text: str  # whole characters only
+
+
+class Reasoning(Struct, frozen=True, tag=True, array_like=True):
+    text: str
+
+
+class Call(Struct, frozen=True, tag=True, array_like=True):
+    name: str
+    arguments: str  # a JSON object
+
+
+Part = Content | Reasoning | Call
+
+
+class Score(Struct, frozen=True, array_like=True):
+    piece: bytes
+    logprob: float
+    likeliest: list[tuple[bytes, float]] = []
 
 
 class Accepted(Struct, frozen=True, tag=True):
@@ -19,14 +41,27 @@ class PromptProgress(Struct, frozen=True, tag=True):
 
 
 class Text(Struct, frozen=True, tag=True):
-    text: str  # whole characters only
+    parts: list[Part]
     tokens: list[int]  # all since the last `Text`, with which the reply can be resumed
     start: int  # how many came before them, so that a gap shows
+    scores: list[Score] = []
+
+
+class PromptScores(Struct, frozen=True, tag=True):
+    scores: list[Score]
+
+
+class Tokenized(Struct, frozen=True, tag=True):
+    tokens: list[int]
+
+
+class Embedded(Struct, frozen=True, tag=True):
+    vectors: list[bytes]  # float32, not normalised
 
 
 class Finished(Struct, frozen=True, tag=True):
     reason: FinishReason
-    text: str  # the last of it
+    parts: list[Part]  # the last
     start: int
     prompt_tokens: int
     completion_tokens: int
@@ -36,6 +71,9 @@ class Finished(Struct, frozen=True, tag=True):
     cached_tokens: int = 0
     guessed_tokens: int = 0
     accepted_guesses: int = 0
+    reasoning_tokens: int = 0
+    stop_string: str | None = None
+    scores: list[Score] = []
 
     @property
     def prompt_rate(self) -> float:
@@ -50,4 +88,4 @@ class Lost(Struct, frozen=True, tag=True):
     """The lead does not know the request, which must be submitted again. No client sees this."""
 
 
-ReplyEvent = Accepted | PromptProgress | Text | Finished | Failure
+ReplyEvent = Accepted | PromptProgress | PromptScores | Tokenized | Embedded | Text | Finished | Failure

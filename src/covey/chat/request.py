@@ -7,10 +7,25 @@ from typing import Any
 from msgspec import Struct
 
 
+class ToolCall(Struct, frozen=True):
+    id: str
+    name: str
+    arguments: str  # JSON
+
+
+class Tool(Struct, frozen=True):
+    name: str
+    description: str = ""
+    parameters: dict[str, Any] = {}
+    is_strict: bool = False
+
+
 class Message(Struct, frozen=True):
     role: str
     content: str
-    extras: dict[str, Any] = {}  # handed to the template as they are, such as reasoning_content
+    extras: dict[str, Any] = {}  # handed to the template as they are, such as name and tool_call_id
+    reasoning: str = ""
+    calls: tuple[ToolCall, ...] = ()
 
 
 class Sampling(Struct, frozen=True, kw_only=True):
@@ -22,17 +37,30 @@ class Sampling(Struct, frozen=True, kw_only=True):
     frequency_penalty: float = 0.0
     repetition_penalty: float = 1.0
     repetition_context_size: int = 64
+    logit_bias: dict[int, float] = {}
     seed: int = 0
 
 
 def choose_sampling(advice: Mapping[str, float], chosen: Mapping[str, Any]) -> Sampling:
     """What the caller chose, then the advice for the model, then the defaults."""
     values: dict[str, Any] = {"seed": secrets.randbits(63), **advice, **chosen}
-    return Sampling(**values | {"top_k": int(values.get("top_k", 0))})
+    values["top_k"] = int(values.get("top_k", 0))
+    return Sampling(**values)
 
 
-class ChatRequest(Struct, frozen=True, kw_only=True):
-    messages: tuple[Message, ...]
+class ChatRequest(Struct, frozen=True, kw_only=True, tag=True):
+    messages: tuple[Message, ...] = ()
+    continues: bool = False  # the last message is the start of the reply
+    prompt: str | list[int] | None = None  # in place of messages and their template
+    adds_special_tokens: bool = True  # to a prompt that is text
+    tools: tuple[Tool, ...] = ()
+    must_call: bool = False
+    only_tools: tuple[str, ...] | None = None
+    parallel_calls: bool = True
+    schema: dict[str, Any] | None = None  # of the content, which is then JSON
+    top_logprobs: int | None = None  # None for no scores at all
+    scores_prompt: bool = False
+    only_tokenizes: bool = False
     sampling: Sampling = Sampling()
     max_tokens: int | None = None
     stop: tuple[str, ...] = ()
@@ -40,3 +68,11 @@ class ChatRequest(Struct, frozen=True, kw_only=True):
     uses_prefix_cache: bool = True
     speculates: bool = True
     ignores_end: bool = False  # never choose a token that ends the reply
+
+
+class EmbeddingRequest(Struct, frozen=True, tag=True):
+    texts: list[str]
+    truncates: bool = False
+
+
+Request = ChatRequest | EmbeddingRequest

@@ -67,6 +67,10 @@ class _Sandbox(ImmutableSandboxedEnvironment):
             loop.iter = nodes.Filter(loop.iter, "_watched", [], [], None, None, lineno=loop.lineno)
         return tree.set_environment(self)  # type: ignore[return-value]
 
+    def is_safe_attribute(self, owner: Any, name: str, value: Any) -> bool:
+        # Kimi's templates keep a queue. They get copies, and neither method can grow a list faster than time passes.
+        return (type(owner) is list and name in ("append", "pop")) or super().is_safe_attribute(owner, name, value)
+
     def call(self, context: Context, target: Any, /, *arguments: Any, **options: Any) -> Any:
         self._check_time()
         return super().call(context, target, *arguments, **options)

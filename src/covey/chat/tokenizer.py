@@ -1,6 +1,6 @@
 """What the lead needs of a tokenizer."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -10,6 +10,7 @@ class ChatFormat:
     template: str | None
     template_tokens: Mapping[str, str]  # bos_token and its like
     special_tokens: Mapping[str, int]
+    added_tokens: tuple[str, ...] = ()  # not special, so the tokenizer finds them in any text
     stop_tokens: frozenset[int]
     suppressed_tokens: tuple[int, ...] = ()
     leading_token: int | None = None  # starts every prompt, whether or not the template writes it
@@ -18,7 +19,12 @@ class ChatFormat:
 class Tokenizer(Protocol):
     format: ChatFormat
 
-    def encode(self, text: str, parse_special: bool) -> list[int]: ...
+    @property
+    def pieces(self) -> Sequence[bytes]:
+        """What each token spells, special ones too."""
+
+    def encode(self, text: str, parse_special: bool, add_special: bool = False) -> list[int]:
+        """`add_special` puts around the text what the model has around a document."""
 
     def decoder(self) -> Callable[[int], str]:
         """For one reply: takes each token and gives the characters that it completes."""

@@ -48,6 +48,7 @@ class Assignment(Struct, frozen=True):
     boot: str  # the run of the node that was given the shard
     shard: Shard
     allocation: Allocation
+    nonce: str = ""  # where a caller chose the runner's id, tells it from an earlier runner with that id
 
 
 class Instance(Struct, frozen=True):

@@ -55,6 +55,8 @@ class _Planner:
         # A slot costs nothing unless layers keep state for each sequence.
         spare = _SPARE_SLOTS if self._card.rewinds else 0
         capacity = Capacity(context, self._wish.sequences, self._wish.kv_type, spare_slots=spare)
+        if self._card.pooling in ("mean", "first"):
+            capacity = replace(capacity, batch_rows=max(context, capacity.batch_rows))
         return Footprint(self._card, capacity, self._wish.draft)
 
     def _divide(self, footprint: Footprint, nodes: Sequence[NodeId], sharding: Sharding) -> Division | None:

@@ -127,6 +127,10 @@ class Reconciler:
         """The last change is the new instance."""
         planned, evictions = self.make_room(state, lambda offers: Replanned(*plan_thriftily(card, offers, wish)))
         instance = instantiate(planned.plan, card, wish, state.nodes, ids.__next__ if ids else self.new_id)
+        if ids:
+            instance = replace(
+                instance, assignments=tuple(replace(each, nonce=self.new_id()) for each in instance.assignments)
+            )
         given_up = [
             Change(each.instance_id, None, "it is placed afresh")
             for each in state.instances.values()

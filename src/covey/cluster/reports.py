@@ -1,5 +1,7 @@
 """What a node observes of itself. Its owner publishes it, and nobody stores it."""
 
+from typing import NamedTuple
+
 from msgspec import Struct
 
 from covey.cluster.instances import InstanceId, NodeId, RunnerId
@@ -92,10 +94,22 @@ class Download(Struct, frozen=True, omit_defaults=True):
         return not (self.folder or self.is_paused or self.problem or self.failure)
 
 
+class Usage(NamedTuple):
+    requests: int = 0
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    completion_tokens: int = 0
+    reasoning_tokens: int = 0
+
+    def plus(self, other: "Usage") -> "Usage":
+        return Usage(*map(sum, zip(self, other, strict=True)))
+
+
 class RunnerReport(Struct, frozen=True):
     status: RunnerStatus = RunnerIdle()
     peak_memory: int = 0
     port: int | None = None  # where runners of higher rank reach it
+    nonce: str = ""  # of its assignment
 
 
 class NodeReport(Struct, frozen=True, kw_only=True):
@@ -128,6 +142,7 @@ class NodeReport(Struct, frozen=True, kw_only=True):
     spare_copies: int = 0
     prefetched: dict[RunnerId, bool] = {}  # whether a successor's shard could be fetched
     demand: dict[InstanceId, tuple[int, int]] = {}  # its API's open requests, and a count that rises with any use
+    usage: dict[str, Usage] = {}  # by model, of its API's finished requests
     records_digest: bytes = b""
 
 

@@ -15,6 +15,7 @@ from covey.errors import CoveyError, Failure, Fault
 from covey.hardware.devices import Cpu, Speed
 from covey.models.card import ModelCard
 from covey.models.listing import Listing
+from covey.models.shard import Shard
 
 _MOST_CRASHES = 4
 
@@ -39,14 +40,16 @@ class ClusterState:
         lacking = [layer.weight_bytes for layer, share in zip(card.layers, shares, strict=True) if share < 0.9]
         return card.download_bytes * sum(lacking) // max(1, sum(layer.weight_bytes for layer in card.layers))
 
-    def download(self, card: ModelCard, assignment: Assignment) -> Download | None:
-        node, wanted = self.nodes.get(assignment.node_id), (card.source.key, assignment.shard)
+    def download(self, card: ModelCard, node_id: NodeId, shard: Shard) -> Download | None:
+        node, wanted = self.nodes.get(node_id), (card.source.key, shard)
         return next((each for each in node.downloads if (each.key, each.shard) == wanted), None) if node else None
 
     def hold_up(self, instance: Instance) -> str | None:
         """Why one of its shards is not coming any nearer."""
         for assignment in instance.assignments:
-            if (download := self.download(instance.card, assignment)) and (download.is_paused or download.problem):
+            if (download := self.download(instance.card, assignment.node_id, assignment.shard)) and (
+                download.is_paused or download.problem
+            ):
                 return f"The download on {assignment.node_name} is paused." if download.is_paused else download.problem
         return None
 
@@ -75,7 +78,8 @@ class ClusterState:
 
     def runner(self, assignment: Assignment) -> RunnerReport:
         node = self.nodes.get(assignment.node_id)
-        return (node and node.runners.get(assignment.runner_id)) or RunnerReport()
+        report = node.runners.get(assignment.runner_id) if node else None
+        return report if report and report.nonce == assignment.nonce else RunnerReport()
 
     def lost_nodes(self, instance: Instance) -> list[Assignment]:
         """The parts whose node has left or restarted."""

@@ -13,8 +13,9 @@ from collections.abc import Callable, Iterator
 from functools import partial
 
 from covey.chat.reply import Accepted, Finished, Lost, ReplyEvent, Text
-from covey.chat.request import ChatRequest
+from covey.chat.request import Request
 from covey.cluster.instances import Instance, InstanceId
+from covey.cluster.reports import Usage
 from covey.control.placer import Placer
 from covey.control.routes import FAMILIARITY, Check, ForRunner, Opening, Routes, marks_of
 from covey.control.view import ClusterView
@@ -27,14 +28,13 @@ MAX_CRASHES = 3  # with no token in between; the request itself may be the cause
 _CHECK_SECONDS = 2
 _log = logging.getLogger(__name__)
 # A request takes its default sampling from the model's card, which is known only once the model is found.
-RequestBuilder = Callable[[ModelCard], ChatRequest]
+RequestBuilder = Callable[[ModelCard], Request]
 
 
 class Reply:
-    def __init__(self) -> None:
-        self.id = uuid.uuid4().hex
+    def __init__(self, emit: Callable[[ReplyEvent], None]) -> None:
+        self.id, self.emit = uuid.uuid4().hex, emit
         self.instance: Instance | None = None
-        self.events = asyncio.Queue[ReplyEvent]()
         self.tokens: list[int] = []
         self.was_accepted = self.is_complete = self.is_lost = False
         self.crashes: set[str] = set()  # by lead runner
@@ -48,7 +48,7 @@ class Reply:
             if isinstance(event, Text):
                 self.tokens += event.tokens
                 self.crashes, self.seconds_broken = set(), 0.0
-            self.events.put_nowait(event)
+            self.emit(event)
 
 
 class Replies:
@@ -59,13 +59,19 @@ class Replies:
         routes.events.listen(self._receive)
 
     @contextlib.contextmanager
-    def open(self, model_id: str, build: RequestBuilder, instance_id: InstanceId | None = None) -> Iterator[Reply]:
-        """Read the reply's events up to `Finished` or a `Failure`. Leaving sooner cancels the work."""
+    def open(
+        self,
+        model_id: str,
+        build: RequestBuilder,
+        emit: Callable[[ReplyEvent], None],
+        instance_id: InstanceId | None = None,
+    ) -> Iterator[Reply]:
+        """`emit` gets the reply's events up to `Finished` or a `Failure`. Leaving sooner cancels the work."""
         if self._view.own.is_leaving:
             raise CoveyError(f"Node {self._view.own.name} is shutting down. Use another.", Fault.UNAVAILABLE)
         if len(self.in_progress) >= MAX_OPEN:
             raise CoveyError(f"This node already has {MAX_OPEN} requests open.", Fault.BUSY)
-        self.in_progress.add(reply := Reply())
+        self.in_progress.add(reply := Reply(emit))
         escort = asyncio.create_task(self._escort(reply, model_id, build, instance_id))
         try:
             yield reply
@@ -78,16 +84,25 @@ class Replies:
         reply = next((each for each in self.in_progress if each.id == reply_id and not each.is_complete), None)
         if reply is None:
             raise CoveyError("That request has finished, or was made through another node.", Fault.NOT_FOUND)
-        reply.events.put_nowait(Failure(Fault.CANCELLED, "The request was cancelled."))
+        reply.emit(Failure(Fault.CANCELLED, "The request was cancelled."))
 
     def fail_all(self, failure: Failure) -> None:
         for reply in self.in_progress:
-            reply.events.put_nowait(failure)
+            reply.emit(failure)
 
     def _receive(self, events: list[Event]) -> None:
         for ticket, event in events:
             if (reply := self._by_ticket.get(ticket)) and not reply.is_complete:
                 reply.take(event)
+                if isinstance(event, Finished) and reply.is_complete and reply.instance and event.prompt_seconds:
+                    self._count(reply.instance.card.model_id, event)
+
+    def _count(self, model_id: str, end: Finished) -> None:
+        usage, more = (
+            self._view.own.usage,
+            Usage(1, end.prompt_tokens, end.cached_tokens, end.completion_tokens, end.reasoning_tokens),
+        )
+        self._view.report(usage=usage | {model_id: usage.get(model_id, Usage()).plus(more)}, quietly=True)
 
     async def _escort(self, reply: Reply, model_id: str, build: RequestBuilder, wanted: InstanceId | None) -> None:
         try:
@@ -101,10 +116,10 @@ class Replies:
                         await self._run(reply, instance, request)
                 await asyncio.sleep(0.01)
         except CoveyError as error:
-            reply.events.put_nowait(error.failure)
+            reply.emit(error.failure)
         except Exception as error:
             _log.exception("Failed to route a request")
-            reply.events.put_nowait(Failure(Fault.INTERNAL, f"The node failed: {error!r}"))
+            reply.emit(Failure(Fault.INTERNAL, f"The node failed: {error!r}"))
 
     async def _copies(self, reply: Reply, model_id: str, wanted: InstanceId | None) -> list[Instance]:
         state = self._view.state
@@ -117,7 +132,7 @@ class Replies:
             raise CoveyError(f"{model_id} changed in the middle of the reply.", Fault.UNAVAILABLE)
         return copies
 
-    async def _choose(self, copies: list[Instance], request: ChatRequest) -> Instance:
+    async def _choose(self, copies: list[Instance], request: Request) -> Instance:
         """Of the ready copies with a free seat, the one that has seen most of this chat, or else the least loaded."""
         state = self._view.state
         ready = [each for each in copies if state.is_ready(each)]
@@ -176,7 +191,7 @@ class Replies:
             raise CoveyError("The model's instance was deleted.", Fault.UNAVAILABLE)
         return None
 
-    async def _run(self, reply: Reply, instance: Instance, request: ChatRequest) -> None:
+    async def _run(self, reply: Reply, instance: Instance, request: Request) -> None:
         """Until the reply is complete, or this placement can no longer give it."""
         lead, ticket = instance.lead, Ticket(RequestId(uuid.uuid4().hex), self._view.node_id)
 

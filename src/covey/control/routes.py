@@ -6,7 +6,7 @@ from typing import Generic
 
 from msgspec import Struct
 
-from covey.chat.request import ChatRequest
+from covey.chat.request import ChatRequest, Request
 from covey.cluster.instances import NodeId, RunnerId
 from covey.control.view import on_loop
 from covey.mesh.session import Mesh
@@ -36,10 +36,10 @@ class Opening(Struct, frozen=True):
 FAMILIARITY = Service("familiarity", Opening, int)
 
 
-def marks_of(request: ChatRequest) -> list[int]:
+def marks_of(request: Request) -> list[int]:
     """Digests of ever longer starts of a chat, with which copies can be compared without being sent its text."""
     digest, marks = hashlib.blake2b(digest_size=6), []
-    for message in request.messages:
+    for message in request.messages if isinstance(request, ChatRequest) else ():
         text = f"{message.role}\0{message.content}\0"
         for start in range(0, len(text), _MARK_CHARACTERS):
             digest.update(text[start : start + _MARK_CHARACTERS].encode())

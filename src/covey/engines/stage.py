@@ -65,3 +65,10 @@ class Stage(Protocol):
     def warm_up(self) -> None: ...
 
     def close(self) -> None: ...
+
+
+class Encoder(Protocol):
+    """A whole embedding model."""
+
+    def encode(self, texts: Sequence[list[int]]) -> NDArray[np.float32]:
+        """One pooled vector for each text."""

@@ -5,7 +5,7 @@ from msgspec import Struct
 
 from covey.models import families
 from covey.models.checkpoint import EMBEDDING, OUTPUT, Checkpoint, split_layer_name
-from covey.models.hyperparameters import Hyperparameters
+from covey.models.hyperparameters import Hyperparameters, Pooling
 from covey.models.ids import ModelId, parse_model_id
 from covey.models.listing import Listing, SamplingDefaults, Size
 from covey.models.quantization import FILE_TYPES
@@ -13,6 +13,8 @@ from covey.models.shard import Shard
 from covey.models.slicing import placeholder_table
 from covey.models.source import Source
 from covey.models.tensor_split import Splitter, TensorSplit
+
+_LONGEST_EMBEDDED = 8192  # most such models read a text in one batch
 
 
 class Layer(Struct, frozen=True, array_like=True):
@@ -50,6 +52,7 @@ class ModelCard(Struct, frozen=True, kw_only=True):
     misread_depths: tuple[int, ...] = ()
     tensor_split: TensorSplit = TensorSplit()
     expert_use: float = 1.0  # the share of the experts that one token uses
+    pooling: Pooling | None = None
 
     @property
     def rewinds(self) -> bool:
@@ -72,6 +75,7 @@ class ModelCard(Struct, frozen=True, kw_only=True):
             supports_tensor=self.tensor_split.refusal is None,
             family=self.architecture,
             quantization=self.quantization,
+            capabilities=("embedding",) if self.pooling else ("text",),
             sampling_defaults=msgspec.convert(advice, SamplingDefaults),
         )
 
@@ -155,7 +159,8 @@ def describe(model_id: str, source: Source, checkpoint: Checkpoint) -> ModelCard
         source=source,
         architecture=hyper.architecture,
         quantization=source.selection.import_type or file_type_name,
-        context_length=max(1, hyper.integer("context_length")),
+        context_length=min(max(1, hyper.integer("context_length")), _LONGEST_EMBEDDED if hyper.pooling else 1 << 62),
+        pooling=hyper.pooling,
         width=hyper.width,
         vocabulary=embedding.rows,
         heads=max(hyper.per_layer("attention.head_count")),
@@ -167,7 +172,8 @@ def describe(model_id: str, source: Source, checkpoint: Checkpoint) -> ModelCard
         # Tied embeddings count again here: llama.cpp copies them to repack them or to put them on a GPU.
         output_bytes=outside_layers - (embedding.size if OUTPUT in tensors else 0),
         largest_tensor_bytes=max(tensor.size for tensor in tensors.values()),
-        activation_values=_activation_values(hyper),
+        # llama.cpp computes logits for every token of an embedding model that has an output layer.
+        activation_values=_activation_values(hyper) + 2 * embedding.rows * (hyper.pooling == "last"),
         parameters=sum(tensor.rows * tensor.shape[0] for tensor in tensors.values()),
         stored_bytes=sum(tensor.size for tensor in tensors.values()),
         download_bytes=sum(map(checkpoint.source_bytes, tensors)),

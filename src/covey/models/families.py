@@ -74,6 +74,8 @@ def recurrent_layers(hyper: Hyperparameters) -> list[bool]:
 
 def why_unsplittable(model: Structure) -> str | None:
     hyper = model.hyper
+    if hyper.pooling:
+        return "it is an embedding model"
     if hyper.architecture not in FAMILIES:
         return f"splitting is not tested for the {hyper.architecture} architecture, and could give wrong answers"
     if hyper.get("embedding_length_per_layer_input"):

@@ -11,18 +11,18 @@ from covey.errors import bad_model
 from covey.models.gguf_format import FLOAT32, STRING, UINT32, Metadata, Value
 
 _ARCHITECTURES = {"llama": "llama", "qwen2": "qwen2", "qwen3": "qwen3", "qwen3_moe": "qwen3moe"}
-_Size = Annotated[int, msgspec.Meta(gt=0, lt=1 << 31)]
-_Positive = Annotated[float, msgspec.Meta(gt=0, lt=1e30)]
+Size = Annotated[int, msgspec.Meta(gt=0, lt=1 << 31)]
+Positive = Annotated[float, msgspec.Meta(gt=0, lt=1e30)]
 
 
 class Rope(msgspec.Struct):
-    rope_theta: _Positive | None = None
+    rope_theta: Positive | None = None
     rope_type: str | None = None
     type: str = "default"  # the older name of rope_type
-    factor: _Positive = 1.0
-    original_max_position_embeddings: _Size | None = None
-    low_freq_factor: _Positive = 1.0
-    high_freq_factor: _Positive = 4.0
+    factor: Positive = 1.0
+    original_max_position_embeddings: Size | None = None
+    low_freq_factor: Positive = 1.0
+    high_freq_factor: Positive = 4.0
     attention_factor: float | None = None
     beta_fast: float = 32.0
     beta_slow: float = 1.0
@@ -34,25 +34,25 @@ class Rope(msgspec.Struct):
 
 class Config(msgspec.Struct):
     model_type: str
-    hidden_size: _Size
-    intermediate_size: _Size
-    num_hidden_layers: _Size
-    num_attention_heads: _Size
-    vocab_size: _Size
-    max_position_embeddings: _Size = 2048
-    num_key_value_heads: _Size | None = None
-    head_dim: _Size | None = None
-    rms_norm_eps: _Positive = 1e-6
+    hidden_size: Size
+    intermediate_size: Size
+    num_hidden_layers: Size
+    num_attention_heads: Size
+    vocab_size: Size
+    max_position_embeddings: Size = 2048
+    num_key_value_heads: Size | None = None
+    head_dim: Size | None = None
+    rms_norm_eps: Positive = 1e-6
     hidden_act: str = "silu"
     tie_word_embeddings: bool = False
     use_sliding_window: bool = False
-    rope_theta: _Positive = 10000.0
+    rope_theta: Positive = 10000.0
     rope_scaling: Rope | None = None  # Transformers 4
     rope_parameters: Rope | None = None  # Transformers 5
-    num_experts: _Size | None = None
-    num_local_experts: _Size | None = None
-    num_experts_per_tok: _Size = 8
-    moe_intermediate_size: _Size = 768
+    num_experts: Size | None = None
+    num_local_experts: Size | None = None
+    num_experts_per_tok: Size = 8
+    moe_intermediate_size: Size = 768
     norm_topk_prob: bool = False
     decoder_sparse_step: int = 1
     mlp_only_layers: list[int] | None = None
@@ -86,7 +86,7 @@ def parse_config(raw: dict[str, Any]) -> Config:
     """Refuses any setting that llama.cpp would silently compute differently."""
     if str(raw.get("model_type")) not in _ARCHITECTURES:
         raise bad_model(
-            f"covey imports safetensors checkpoints of {', '.join(_ARCHITECTURES)}, and this one is "
+            f"covey imports safetensors checkpoints of {', '.join(_ARCHITECTURES)} and bert, and this one is "
             f"{raw.get('model_type')}. Use a GGUF file of the model."
         )
     try:

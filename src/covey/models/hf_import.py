@@ -1,7 +1,7 @@
 """A safetensors checkpoint, converted and quantised row by row as it is read."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -37,56 +37,31 @@ _HEAD_NORMS = {"attn_q_norm": "self_attn.q_norm", "attn_k_norm": "self_attn.k_no
 _PROJECTIONS = ("gate", "up", "down")
 
 
-class _Recipe(NamedTuple):
+class Recipe(NamedTuple):
     sources: Sequence[str]  # equal in shape; their rows follow each other
-    interleave_heads: bool = False
+    interleaved_head: int = 0  # the size of the heads whose halves are interleaved
 
 
-class ImportedCheckpoint:
+class Import:
+    """What all kinds of checkpoint share. A subclass sets `hyper` and adds the tensors."""
+
+    hyper: Hyperparameters
+
     def __init__(self, files: Files, parts: Sequence[str], mix: str, quantize: Quantizer) -> None:
-        for required in ("config.json", "tokenizer.json"):
-            if required not in files.names:
-                raise bad_model(f"The checkpoint has no {required}.")
         self._files, self._mix, self._quantize = files, mix, quantize
-        self._config = parse_config(parse_json_object("config.json", read_whole(files, "config.json")))
         self._stored = Safetensors(files, parts)
-        self._recipes: dict[str, _Recipe] = {}
-        self.hyper = Hyperparameters(to_metadata(self._config))
+        self._recipes: dict[str, Recipe] = {}
         self.tensors: dict[str, Tensor] = {}
 
-        tied = self._config.tie_word_embeddings or "lm_head.weight" not in self._stored.tensors
-        self._add(EMBEDDING, "output" if tied else "token_embd", _Recipe(["model.embed_tokens.weight"]))
-        if self._config.rope.kind == "llama3":
-            self.tensors[_ROPE_DIVISORS] = Tensor((self._config.head_size // 2,), F32)
-        for layer in range(self.hyper.layers):
-            self._add_layer(layer)
-        self._add("output_norm.weight", "output_norm", _Recipe(["model.norm.weight"]))
-        if not tied:
-            self._add(OUTPUT, "output", _Recipe(["lm_head.weight"]))
+    def _add_module(self, name: str, role: str, module: str, layer: int = 0, interleaved_head: int = 0) -> None:
+        for kind in ("weight", "bias"):
+            if kind == "weight" or f"{module}.{kind}" in self._stored.tensors:
+                self._add(f"{name}.{kind}", role, Recipe([f"{module}.{kind}"], interleaved_head), layer)
 
-    def _add_layer(self, layer: int) -> None:
-        config, prefix = self._config, f"model.layers.{layer}"
-        modules = _ATTENTION | (_HEAD_NORMS if config.architecture.startswith("qwen3") else {})
-        if config.experts:
-            modules["ffn_gate_inp"] = "mlp.gate"
-            self._stored.require(f"{prefix}.mlp.experts.{config.experts - 1}.up_proj.weight")
-            for part in _PROJECTIONS:
-                experts = [f"{prefix}.mlp.experts.{expert}.{part}_proj.weight" for expert in range(config.experts)]
-                self._add(f"blk.{layer}.ffn_{part}_exps.weight", f"ffn_{part}_exps", _Recipe(experts), layer)
-        else:
-            modules |= {f"ffn_{part}": f"mlp.{part}_proj" for part in _PROJECTIONS}
-        for role, module in modules.items():
-            # llama.cpp rotates neighbouring values for Llama, where Transformers pairs the halves of a head.
-            interleave = config.architecture == "llama" and role in ("attn_q", "attn_k")
-            for kind in ("weight", "bias"):
-                source = f"{prefix}.{module}.{kind}"
-                if kind == "weight" or source in self._stored.tensors:
-                    self._add(f"blk.{layer}.{role}.{kind}", role, _Recipe([source], interleave), layer)
-
-    def _add(self, name: str, role: str, recipe: _Recipe, layer: int = 0) -> None:
+    def _add(self, name: str, role: str, recipe: Recipe, layer: int = 0) -> None:
         shapes = {self._stored.require(source).shape for source in recipe.sources}
         shape = shapes.pop()[::-1]
-        if shapes or len(shape) > 2 or (recipe.interleave_heads and shape[-1] % self._config.head_size):
+        if shapes or len(shape) > 2 or (recipe.interleaved_head and shape[-1] % recipe.interleaved_head):
             raise bad_model(f"The shape of {recipe.sources[0]} does not agree with config.json.")
         if role.endswith("_exps"):
             shape += (len(recipe.sources),)
@@ -94,11 +69,8 @@ class ImportedCheckpoint:
         self.tensors[name] = Tensor(shape, choose_type(self._mix, role, shape, layer, self.hyper.layers))
 
     def _read_values(self, name: str, start: int, stop: int) -> NDArray[np.float32]:
-        if name == _ROPE_DIVISORS:
-            return llama3_rope_divisors(self._config)[None]
-        tensor, (sources, interleave_heads) = self.tensors[name], self._recipes[name]
-        if interleave_heads:
-            head = self._config.head_size
+        tensor, (sources, head) = self.tensors[name], self._recipes[name]
+        if head:
             if len(tensor.shape) == 1:
                 return self._stored.read_rows(sources[0], 0, 1).reshape(-1, 2, head // 2).mT.reshape(1, -1)
             first = start - start % head
@@ -130,3 +102,40 @@ class ImportedCheckpoint:
         advice = parse_json_object(name, read_whole(self._files, name)) if name in self._files.names else {}
         keys = ("temperature", "top_k", "top_p", "min_p")
         return {key: advice[key] for key in keys if isinstance(advice.get(key), int | float)}
+
+
+class ImportedCheckpoint(Import):
+    def __init__(self, files: Files, parts: Sequence[str], mix: str, quantize: Quantizer, raw: dict[str, Any]) -> None:
+        self._config = parse_config(raw)
+        super().__init__(files, parts, mix, quantize)
+        self.hyper = Hyperparameters(to_metadata(self._config))
+        tied = self._config.tie_word_embeddings or "lm_head.weight" not in self._stored.tensors
+        self._add(EMBEDDING, "output" if tied else "token_embd", Recipe(["model.embed_tokens.weight"]))
+        if self._config.rope.kind == "llama3":
+            self.tensors[_ROPE_DIVISORS] = Tensor((self._config.head_size // 2,), F32)
+        for layer in range(self.hyper.layers):
+            self._add_layer(layer)
+        self._add("output_norm.weight", "output_norm", Recipe(["model.norm.weight"]))
+        if not tied:
+            self._add(OUTPUT, "output", Recipe(["lm_head.weight"]))
+
+    def _add_layer(self, layer: int) -> None:
+        config, prefix = self._config, f"model.layers.{layer}"
+        modules = _ATTENTION | (_HEAD_NORMS if config.architecture.startswith("qwen3") else {})
+        if config.experts:
+            modules["ffn_gate_inp"] = "mlp.gate"
+            self._stored.require(f"{prefix}.mlp.experts.{config.experts - 1}.up_proj.weight")
+            for part in _PROJECTIONS:
+                experts = [f"{prefix}.mlp.experts.{expert}.{part}_proj.weight" for expert in range(config.experts)]
+                self._add(f"blk.{layer}.ffn_{part}_exps.weight", f"ffn_{part}_exps", Recipe(experts), layer)
+        else:
+            modules |= {f"ffn_{part}": f"mlp.{part}_proj" for part in _PROJECTIONS}
+        for role, module in modules.items():
+            # llama.cpp rotates neighbouring values for Llama, where Transformers pairs the halves of a head.
+            interleave = config.architecture == "llama" and role in ("attn_q", "attn_k")
+            self._add_module(f"blk.{layer}.{role}", role, f"{prefix}.{module}", layer, config.head_size * interleave)
+
+    def _read_values(self, name: str, start: int, stop: int) -> NDArray[np.float32]:
+        if name == _ROPE_DIVISORS:
+            return llama3_rope_divisors(self._config)[None]
+        return super()._read_values(name, start, stop)

@@ -1,11 +1,14 @@
 """Typed access to a model's GGUF metadata."""
 
-from typing import Any
+from typing import Any, Literal
 
 from covey.errors import bad_model
 from covey.models.gguf_format import Metadata
 
 MAX_LAYERS = 512  # llama.cpp's own limit
+
+Pooling = Literal["mean", "first", "last"]
+_POOLINGS: dict[int, Pooling] = {1: "mean", 2: "first", 3: "last"}
 
 
 class Hyperparameters:
@@ -27,6 +30,11 @@ class Hyperparameters:
     @property
     def head_size(self) -> int:
         return self.integer("attention.key_length", self.width // max(1, self.per_layer("attention.head_count")[0]))
+
+    @property
+    def pooling(self) -> Pooling | None:
+        """How an embedding model makes one vector of a text's tokens. None for a model that writes text."""
+        return _POOLINGS.get(self.integer("pooling_type", 0))
 
     def key(self, name: str) -> str:
         return f"{self.architecture}.{name}"

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import msgspec
 
 from covey.errors import CoveyError, Fault
+from covey.models.bert_import import POOLING_FILES
 from covey.models.files import LocalFiles
 from covey.models.hf_import import VOCABULARY_FILES
 from covey.models.ids import LOCAL
@@ -58,7 +59,7 @@ def _model_files(entry: Path) -> dict[str, Path]:
         real = entry.resolve() if gguf_stem(entry.resolve().name) else entry
         siblings = _visible(real.parent) if stem and real.stem != gguf_stem(real.name) else [real]
         paths = {path.name: path for path in siblings if gguf_stem(path.name) == gguf_stem(real.name)}
-    wanted = (*VOCABULARY_FILES, "model.safetensors.index.json")
+    wanted = (*VOCABULARY_FILES, *POOLING_FILES, "model.safetensors.index.json")
     files = {name: path for name, path in paths.items() if (_is_weights(name) or name in wanted) and path.is_file()}
     return files if any(map(_is_weights, files)) else {}
 

@@ -30,7 +30,7 @@ def _is_sensitive(layer: int, layers: int) -> bool:
 
 def choose_type(mix: str, role: str, shape: tuple[int, ...], layer: int = 0, layers: int = 1) -> GgmlType:
     """`role` is the tensor's name without layer or suffix, and `output` for embeddings that are also the output."""
-    if len(shape) == 1 or role == "ffn_gate_inp":
+    if len(shape) == 1 or role in ("ffn_gate_inp", "token_types", "position_embd"):
         return F32
     name = mix.removesuffix("_M").removesuffix("_S")
     if TYPES[name].block_values > 1 and name != "Q8_0":

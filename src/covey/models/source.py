@@ -8,6 +8,7 @@ import msgspec
 from msgspec import Struct
 
 from covey.errors import CoveyError, Fault, bad_model
+from covey.models.bert_import import ImportedBert
 from covey.models.checkpoint import Checkpoint, GgufCheckpoint
 from covey.models.files import Files, parse_json_object, read_whole
 from covey.models.gguf_format import read_header
@@ -153,6 +154,11 @@ def tags_of(files: Files) -> list[str | None]:
 
 
 def open_checkpoint(files: Files, selection: Selection, quantize: Quantizer) -> Checkpoint:
-    if selection.import_type:
-        return ImportedCheckpoint(files, selection.parts, selection.import_type, quantize)
-    return GgufCheckpoint(files, selection.parts)
+    if not selection.import_type:
+        return GgufCheckpoint(files, selection.parts)
+    for required in ("config.json", "tokenizer.json"):
+        if required not in files.names:
+            raise bad_model(f"The checkpoint has no {required}.")
+    config = parse_json_object("config.json", read_whole(files, "config.json"))
+    importer = ImportedBert if config.get("model_type") == "bert" else ImportedCheckpoint
+    return importer(files, selection.parts, selection.import_type, quantize, config)

@@ -17,7 +17,9 @@ from covey.errors import CoveyError, Fault
 from covey.mesh.wires import WireCut
 from covey.runner import loading, pipeline, tensor
 from covey.runner.channel import Channel
-from covey.runner.lead import Lead, take_requests
+from covey.runner.embedding import serve_embeddings
+from covey.runner.intake import Intake
+from covey.runner.lead import Lead
 from covey.runner.links import Links
 from covey.runner.protocol import Start
 from covey.runner.scheduler import Scheduler, Traits
@@ -41,7 +43,7 @@ def _scheduler(start: Start, stage: Stage, tuning: Tuning, stages: int, channel:
     takes_back = stage.takes_back and not any(layer.state_bytes for layer in card.layers)
     traits = Traits(stages, stage.rewinds and card.rewinds, takes_back)
     scheduler = Scheduler(capacity, traits, tuning, loading.load_draft(start))
-    take_requests(channel, inbox, loading.load_tokenizer(start), capacity.context)
+    Intake(loading.load_tokenizer(start), capacity.context, card.vocabulary).start(channel, inbox)
     channel.report_busy(False)
     return scheduler
 
@@ -81,6 +83,14 @@ def _serve_tensors(start: Start, channel: Channel, links: Links) -> NoReturn:
     Lead(_scheduler(start, stage, tuning, 1, channel, inbox), ranks.run, 1, channel, inbox, inbox.put).run()
 
 
+def _serve_embeddings(start: Start, channel: Channel) -> NoReturn:
+    inbox, capacity = queue.SimpleQueue[Any](), start.instance.capacity
+    _connected(start, channel)
+    encoder = loading.load_encoder(start)
+    Intake(loading.load_tokenizer(start), capacity.context, start.instance.card.vocabulary, True).start(channel, inbox)
+    serve_embeddings(encoder, capacity.slots, channel, inbox)
+
+
 def main() -> NoReturn:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the node, which then ends its runners
     channel = Channel(int(sys.argv[1]))
@@ -88,6 +98,8 @@ def main() -> NoReturn:
     assert isinstance(start, Start)
     links = Links(start, channel)
     try:
+        if start.instance.card.pooling:
+            _serve_embeddings(start, channel)
         (_serve_tensors if start.assignment.shard.shares else _serve_layers)(start, channel, links)
     except WireCut as cut:
         _fail(channel, links.explain(cut))

@@ -2,9 +2,9 @@
 
 import os
 import queue
+import select
 import socket
 import threading
-import time
 
 import msgspec
 
@@ -25,7 +25,7 @@ class Channel:
     def _beat(self) -> None:
         while True:
             self.send(Heartbeat())
-            time.sleep(HEARTBEAT_SECONDS)
+            select.select([], [], [], HEARTBEAT_SECONDS)  # unlike sleep, it names no moment on any clock
 
     def _read(self) -> None:
         """The kernel closes the node's end however the node dies. This thread runs even while llama.cpp computes."""

@@ -1,4 +1,4 @@
-"""One reply in the making: from logits to text events."""
+"""One reply in the making: from logits to events."""
 
 import time
 from collections.abc import Sequence
@@ -6,14 +6,16 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from covey.chat.reply import Finished, FinishReason, ReplyEvent, Text
+from covey.chat.reading import Reading
+from covey.chat.reply import Call, Content, Finished, FinishReason, Part, PromptScores, ReplyEvent, Score, Text
 from covey.chat.request import ChatRequest
 from covey.chat.stops import StopFilter
 from covey.chat.tokenizer import Tokenizer
-from covey.errors import Failure, Fault
+from covey.errors import CoveyError, Failure, Fault
 from covey.hardware.host import peak_memory
 from covey.runner.protocol import Ticket
 from covey.runner.sampler import Sampler
+from covey.runner.scores import score
 from covey.runner.speculation import Lookup
 
 
@@ -26,22 +28,30 @@ class Generation:
         tokenizer: Tokenizer,
         context: int,
         already_sent: Sequence[int] = (),
+        reading: Reading | None = None,
     ) -> None:
         """`already_sent` is the start of the reply, from an instance that broke."""
         self.ticket, self.request = ticket, request
         self.tokens = [*prompt, *already_sent]  # grows with the reply
         self.prompt_length = len(prompt)
-        self.length_limit = min(context, len(prompt) + (request.max_tokens or context))
+        self.length_limit = min(context, len(prompt) + (context if request.max_tokens is None else request.max_tokens))
         self.lookup = Lookup(self.tokens) if request.speculates else None
         self.is_over = False
         self.guessed_tokens = self.accepted_guesses = self._cached_tokens = 0
         self._stop_tokens = tokenizer.format.stop_tokens
+        self._decode, self._parser, self._constraint = reading or Reading(tokenizer.decoder())
+        self._pieces = tokenizer.pieces if request.top_logprobs is not None else ()
         suppressed = (*tokenizer.format.suppressed_tokens, *(self._stop_tokens if request.ignores_end else ()))
         self.sampler = Sampler(request.sampling, suppressed, already_sent)
-        self._decode = tokenizer.decoder()
-        self._stops = StopFilter(request.stop)
+        self.margin = np.inf if self._constraint or self._pieces else self.sampler.margin
+        self._stops, self._calls, self._reasoning_tokens = StopFilter(request.stop), 0, 0
+        self._scores: list[Score] = []
+        # Nothing comes before the first token, so it has no probability.
+        self.prompt_scores = (
+            [Score(self._pieces[prompt[0]], 0.0)] if request.scores_prompt and not already_sent else None
+        )
         for token in already_sent:
-            self._stops.push(self._decode(token))
+            self._read(token)
         self._reported = len(self.tokens)
         self._started_at = self._first_token_at = 0.0
 
@@ -49,34 +59,85 @@ class Generation:
         if not self._started_at:
             self._started_at, self._cached_tokens = time.perf_counter(), min(cached_tokens, self.prompt_length)
 
+    def score_prompt(self, position: int, logits: NDArray[np.float32]) -> list[ReplyEvent]:
+        """From the logits of the rows that start at `position`. Rows that are read again are not scored again."""
+        if (scores := self.prompt_scores) is None:
+            return []
+        for following in range(len(scores), min(self.prompt_length, position + len(logits) + 1)):
+            scores.append(self._score(logits[following - position - 1], self.tokens[following]))
+        if position + len(logits) < self.prompt_length:
+            return []
+        self.prompt_scores = None
+        return [PromptScores(scores)]
+
+    def _score(self, logits: NDArray[np.float32], token: int) -> Score:
+        return score(logits, token, self.request.top_logprobs or 0, self._pieces)
+
+    def _choose(self, logits: NDArray[np.float32]) -> int:
+        untouched = logits.copy() if self._pieces else None
+        if self._constraint:
+            self._constraint.restrict(logits)
+        token = self.sampler.sample(logits, self.tokens)
+        if token not in self._stop_tokens:
+            if self._constraint:
+                self._constraint.accept(token)
+            if untouched is not None:
+                self._scores.append(self._score(untouched, token))
+        return token
+
+    def _read(self, token: int) -> list[Part]:
+        self._reasoning_tokens += self._parser.is_reasoning
+        return self._up_to_stop(self._parser.push(self._decode(token)))
+
+    def _up_to_stop(self, parts: list[Part]) -> list[Part]:
+        """Stop strings apply to content alone, so they cut neither reasoning nor a call short."""
+        passed: list[Part] = []
+        for part in parts:
+            if self._has_stopped:
+                break
+            text = self._stops.push(part.text) if isinstance(part, Content) else self._stops.flush()
+            passed += [Content(text)] if text else []
+            passed += [] if isinstance(part, Content) else [part]
+            self._calls += isinstance(part, Call)
+        return passed
+
+    @property
+    def _has_stopped(self) -> bool:
+        return self._stops.found is not None or (self._calls > 0 and not self.request.parallel_calls)
+
     def advance(self, logits: NDArray[np.float32]) -> list[ReplyEvent]:
         """Adds one token, chosen from the logits that follow the last."""
+        self._first_token_at = self._first_token_at or time.perf_counter()
+        if len(self.tokens) >= self.length_limit:  # only the prompt's scores were wanted
+            return [self.finish("length")]
         try:
-            token = self.sampler.sample(logits, self.tokens)
-        except FloatingPointError as error:
+            token = self._choose(logits)
+        except (FloatingPointError, CoveyError) as error:
             self.is_over = True
-            return [Failure(Fault.INTERNAL, f"Cannot go on: {error}. The model's file may be damaged.")]
+            damaged = Failure(Fault.INTERNAL, f"Cannot go on: {error}. The model's file may be damaged.")
+            return [error.failure if isinstance(error, CoveyError) else damaged]
         self.tokens.append(token)
         if self.lookup:
             self.lookup.advance()
-        self._first_token_at = self._first_token_at or time.perf_counter()
-
         ends = token in self._stop_tokens
-        text = "" if ends else self._stops.push(self._decode(token))
-        if ends or self._stops.stopped:
-            return [self.finish("stop", text)]
+        parts = [] if ends else self._read(token)
+        if ends or self._has_stopped or (self._constraint and self._constraint.is_complete):
+            return [self.finish("stop", parts)]
         if len(self.tokens) >= self.length_limit:
-            return [self.finish("length", text)]
-        if not text:
+            return [self.finish("length", parts)]
+        if not parts:
             return []
         reported, self._reported = self._reported, len(self.tokens)
-        return [Text(text, self.tokens[reported:], reported - self.prompt_length)]
+        scores, self._scores = self._scores, []
+        return [Text(parts, self.tokens[reported:], reported - self.prompt_length, scores)]
 
-    def finish(self, reason: FinishReason, text: str = "") -> Finished:
+    def finish(self, reason: FinishReason, parts: Sequence[Part] = ()) -> Finished:
         self.is_over = True
+        last = [*parts, *self._up_to_stop(self._parser.push("", is_last=True))]
+        last += [Content(text)] if (text := self._stops.flush()) else []
         return Finished(
-            reason,
-            text + self._stops.flush(),
+            "tool_calls" if self._calls and reason == "stop" else reason,
+            last,
             self._reported - self.prompt_length,
             prompt_tokens=self.prompt_length,
             completion_tokens=len(self.tokens) - self.prompt_length,
@@ -86,4 +147,7 @@ class Generation:
             cached_tokens=self._cached_tokens,
             guessed_tokens=self.guessed_tokens,
             accepted_guesses=self.accepted_guesses,
+            reasoning_tokens=self._reasoning_tokens,
+            stop_string=self._stops.found,
+            scores=self._scores,
         )

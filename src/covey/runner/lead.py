@@ -1,7 +1,6 @@
 """The lead's loop: choose, compute, record."""
 
 import queue
-import threading
 import time
 from collections import deque
 from collections.abc import Callable
@@ -10,38 +9,16 @@ from typing import NoReturn
 import numpy as np
 from numpy.typing import NDArray
 
-from covey.chat.prompt import PromptBuilder
-from covey.chat.tokenizer import Tokenizer
 from covey.engines.stage import Rows
-from covey.errors import CoveyError, Failure, Fault
+from covey.errors import CoveyError, Fault
 from covey.runner.channel import Channel
 from covey.runner.generation import Generation
 from covey.runner.pipeline import Frame, take
-from covey.runner.protocol import Cancel, Events, Submit
+from covey.runner.protocol import Cancel, Events
 from covey.runner.scheduler import Batch, Scheduler
 from covey.runner.steps import Step
 
 Inbox = queue.SimpleQueue[Frame | Generation | Cancel]
-
-
-def take_requests(channel: Channel, inbox: Inbox, tokenizer: Tokenizer, context: int) -> None:
-    """On a thread of its own, so that tokenising a long prompt holds up no stream."""
-    prompts = PromptBuilder(tokenizer, context)
-
-    def work() -> NoReturn:
-        while True:
-            match channel.commands.get():
-                case Submit(ticket, request, already_sent):
-                    try:
-                        inbox.put(Generation(ticket, request, prompts.build(request), tokenizer, context, already_sent))
-                    except CoveyError as error:
-                        channel.send(Events([(ticket, error.failure)]))
-                    except Exception as error:
-                        channel.send(Events([(ticket, Failure(Fault.INTERNAL, f"Cannot read the prompt: {error!r}"))]))
-                case Cancel() as cancel:
-                    inbox.put(cancel)
-
-    threading.Thread(target=work, daemon=True).start()
 
 
 class Lead:

@@ -7,10 +7,11 @@ from msgspec.structs import replace
 
 from covey.chat.tokenizer import Tokenizer
 from covey.cluster import reports
+from covey.engines.llamacpp.encoder import LlamaEncoder
 from covey.engines.llamacpp.stage import LlamaStage
 from covey.engines.llamacpp.tokenizer import GgufTokenizer
 from covey.engines.llamacpp.tuning import tune
-from covey.engines.stage import AllReduce, Stage, Tuning
+from covey.engines.stage import AllReduce, Encoder, Stage, Tuning
 from covey.errors import bad_model
 from covey.hardware.devices import Offload
 from covey.models.checkpoint import GGUF_VOCABULARY
@@ -60,6 +61,11 @@ def load_stage(start: Start, tuning: Tuning, channel: Channel, all_reduce: AllRe
     channel.report(reports.RunnerWarmingUp())
     stage.warm_up()
     return stage
+
+
+def load_encoder(start: Start) -> Encoder:
+    offload = start.assignment.allocation.offload
+    return LlamaEncoder(_paths(start.weights), start.instance.capacity, untuned(start), offload)
 
 
 def load_tokenizer(start: Start) -> Tokenizer:

@@ -6,7 +6,7 @@ import msgspec
 from msgspec import Struct
 
 from covey.chat.reply import Lost, ReplyEvent
-from covey.chat.request import ChatRequest
+from covey.chat.request import Request
 from covey.cluster.instances import Assignment, Instance, NodeId
 from covey.cluster.reports import RunnerStatus
 from covey.mesh.config import Credentials
@@ -45,7 +45,7 @@ class Ticket(Struct, frozen=True, array_like=True):
 
 class Submit(Struct, frozen=True, tag=True):
     ticket: Ticket
-    request: ChatRequest
+    request: Request
     already_sent: tuple[int, ...] = ()
 
 

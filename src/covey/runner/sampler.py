@@ -56,7 +56,12 @@ def candidates(logits: NDArray[np.float32], sampling: Sampling) -> tuple[NDArray
 
 def _margin(sampling: Sampling) -> float:
     """How far below the top a logit can be and still matter."""
-    if sampling.presence_penalty or sampling.frequency_penalty or sampling.repetition_penalty != 1:
+    if (
+        sampling.logit_bias
+        or sampling.presence_penalty
+        or sampling.frequency_penalty
+        or sampling.repetition_penalty != 1
+    ):
         return math.inf
     if sampling.temperature < _COLDEST:
         return 0.0
@@ -72,6 +77,10 @@ class Sampler:
         self._sampling = sampling
         self._suppressed = list(suppressed)
         self._generated = Counter(generated)
+        self._biased = (
+            np.array(list(sampling.logit_bias), np.intp),
+            np.array(list(sampling.logit_bias.values()), np.float32),
+        )
         self.margin = math.inf if suppressed else _margin(sampling)
 
     def sample(self, logits: NDArray[np.float32], history: Sequence[int]) -> int:
@@ -91,6 +100,8 @@ class Sampler:
         sampling = self._sampling
         if self._suppressed:
             logits[self._suppressed] = -np.inf
+        if sampling.logit_bias:
+            logits[self._biased[0]] += self._biased[1]
         if sampling.repetition_penalty != 1 and sampling.repetition_context_size:
             recent = np.unique(history[-sampling.repetition_context_size :])
             values = logits[recent]

@@ -85,7 +85,8 @@ class Scheduler:
         ticket = generation.ticket
         if len(self._waiting) >= MAX_WAITING:
             return [(ticket, Failure(Fault.BUSY, f"{MAX_WAITING} requests are already waiting for this model."))]
-        if len(generation.tokens) >= generation.length_limit:  # resumed on an instance with a shorter context
+        # It was resumed on an instance with a shorter context, or wants no tokens.
+        if len(generation.tokens) >= generation.length_limit and generation.prompt_scores is None:
             return [(ticket, Accepted(generation.prompt_length)), (ticket, generation.finish("length"))]
         self._waiting.append(generation)
         self._may_admit = True
@@ -123,9 +124,12 @@ class Scheduler:
         row = 0
         for entry, span in zip(batch.entries, batch.step.spans, strict=True):
             generation, end = entry.seat.generation, span.position + span.rows
-            row += span.outputs
-            if entry.seat.is_held and span.outputs:
-                events += self._advance(entry, logits[row - span.outputs : row])
+            own, row = logits[row : row + span.outputs], row + span.outputs
+            if entry.seat.is_held and generation.prompt_scores is not None:
+                events += [(generation.ticket, event) for event in generation.score_prompt(span.position, own)]
+                own = own[-1:] if end == generation.prompt_length else own[:0]
+            if entry.seat.is_held and len(own):
+                events += self._advance(entry, own)
             elif entry.seat.is_held and end < generation.prompt_length:
                 events.append((generation.ticket, PromptProgress(end, generation.prompt_length)))
         return events
@@ -162,11 +166,18 @@ class Scheduler:
         self._shortest_goes_next = not self._shortest_goes_next
         if self._shortest_goes_next:
             reading.sort(key=lambda seat: seat.unsent)
-        entries = []
+        # A batch with a prompt in it has no guesses, which leaves their rows of logits for scoring.
+        entries, scored = [], MAX_GUESSES
         for seat in reading:
-            if rows := min(room, seat.unsent, *(due - len(seat.slot.tokens) for due in seat.snapshots_due)):
+            is_scored = seat.generation.prompt_scores is not None
+            if rows := min(
+                room,
+                scored if is_scored else room,
+                seat.unsent,
+                *(due - len(seat.slot.tokens) for due in seat.snapshots_due),
+            ):
                 entries.append(Entry(seat, rows, []))
-                room -= rows
+                room, scored = room - rows, scored - rows * is_scored
         return entries
 
     def _with_guesses(self, streams: list[Seat], spare_cells: int) -> list[Entry]:
@@ -193,11 +204,12 @@ class Scheduler:
             slot, sent = seat.slot, len(seat.slot.tokens)
             seat.generation.mark_started(sent)
             outputs = 1 + len(guesses) if rows == seat.unsent else 0
+            outputs = outputs if seat.generation.prompt_scores is None else rows
             spans.append(Span(slot.sequence, sent, rows + len(guesses), outputs))
             slot.tokens += seat.generation.tokens[sent : sent + rows]
             slot.guessed = len(guesses)
             tokens += slot.tokens[sent:] + guesses
-            margin = max(margin, seat.generation.sampler.margin)
+            margin = max(margin, seat.generation.margin)
             if seat.snapshots_due[:1] == [sent + rows]:
                 del seat.snapshots_due[0]
                 self.cache.snapshot(slot)
@@ -219,7 +231,7 @@ class Scheduler:
         """First come, first served: a large request is not overtaken by smaller ones."""
         while self._may_admit and self._waiting and len(self._seats) < self._capacity.sequences:
             generation = self._waiting[0]
-            is_cached = generation.request.uses_prefix_cache
+            is_cached = generation.request.uses_prefix_cache and generation.prompt_scores is None
             match = self.cache.find(generation.tokens) if is_cached else Match(None)
             promised = sum(_claim(seat.generation) - len(seat.slot.tokens) for seat in self._seats)
             held = self._held_cells(*([(match.slot, match.length)] if match.slot else []))

@@ -67,7 +67,9 @@ class Supervisor:
     async def run(self) -> None:
         """Returns once the instance is deleted or placed again, and the process is gone."""
         runner_id = self._assignment.runner_id
-        self._view.report(runners={**self._view.own.runners, runner_id: reports.RunnerReport()})
+        self._view.report(
+            runners={**self._view.own.runners, runner_id: reports.RunnerReport(nonce=self._assignment.nonce)}
+        )
         try:
             if failed := await self._live():
                 _log.warning("%s failed: %s", self._instance.card.model_id, failed.failure.message)

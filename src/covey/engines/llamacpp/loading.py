@@ -30,7 +30,9 @@ def expert_pattern(layers: int) -> bytes:
     return rf"^blk\.({'|'.join(map(str, range(layers)))})\.\w+_exps\.weight$".encode()
 
 
-def load_model(paths: Sequence[Path], offload: Offload, tuning: Tuning, progress: Callable[[float], None]) -> Any:
+def load_model(
+    paths: Sequence[Path], offload: Offload, tuning: Tuning, progress: Callable[[float], None], embeds: bool = False
+) -> Any:
     native.initialize()
     names, counts = [name for name, _ in offload.gpu_layers], [count for _, count in offload.gpu_layers]
     handles = [native.device_named(name.encode()) for name in names]
@@ -58,12 +60,14 @@ def load_model(paths: Sequence[Path], offload: Offload, tuning: Tuning, progress
     on_metal = any(name.startswith(native.METAL_PREFIX) for name in names)
     parameters.load_mode = llama_cpp.LLAMA_LOAD_MODE_MMAP if on_metal else llama_cpp.LLAMA_LOAD_MODE_NONE
     model = load_file(paths, parameters)
-    if llama_cpp.llama_model_has_encoder(model) or llama_cpp.llama_model_is_diffusion(model):
+    if (llama_cpp.llama_model_has_encoder(model) and not embeds) or llama_cpp.llama_model_is_diffusion(model):
         raise bad_model("This model does not generate text token by token, so covey cannot chat with it.")
     return model
 
 
-def create_context(model: Any, capacity: Capacity, tuning: Tuning, outputs: int, callback: Any) -> Any:
+def create_context(
+    model: Any, capacity: Capacity, tuning: Tuning, outputs: int, callback: Any, embeds: bool = False
+) -> Any:
     parameters = llama_cpp.llama_context_default_params()
     parameters.n_ctx = max(capacity.context, capacity.batch_rows)
     # One sub-batch for each batch, and one KV pool, keep rows in the order in which they were given.
@@ -75,12 +79,13 @@ def create_context(model: Any, capacity: Capacity, tuning: Tuning, outputs: int,
     parameters.flash_attn_type = {None: -1, False: 0, True: 1}[tuning.flash_attention]
     parameters.type_k = parameters.type_v = TYPES[capacity.kv_type.upper()].id
     parameters.swa_full = False
+    parameters.embeddings = embeds
     parameters.no_perf = True
     if callback is not None:
         parameters.cb_eval = callback
     context = llama_cpp.llama_init_from_model(model, parameters)
     if not context:
         raise CoveyError("llama.cpp could not set up the model's KV cache and buffers.", Fault.UNAVAILABLE)
-    if not llama_cpp.llama_get_memory(context):
-        raise bad_model("This is an embedding model, so covey cannot chat with it.")
+    if not embeds and not llama_cpp.llama_get_memory(context):
+        raise bad_model("This model writes no text, and its file does not say how to pool it into embeddings.")
     return context

@@ -2,6 +2,7 @@
 
 import codecs
 import ctypes
+import functools
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -28,14 +29,13 @@ class GgufTokenizer:
         suppressed = llama_cpp.llama_vocab_get_suppress_tokens(vocabulary, ctypes.pointer(count))
         template = llama_cpp.llama_model_chat_template(model, None)
         special = llama_cpp.LLAMA_TOKEN_ATTR_CONTROL | llama_cpp.LLAMA_TOKEN_ATTR_UNKNOWN
+        added = llama_cpp.LLAMA_TOKEN_ATTR_USER_DEFINED
+        kinds = [llama_cpp.llama_vocab_get_attr(vocabulary, token) for token in tokens]
         self.format = ChatFormat(
             template=template.decode(errors="replace") if template else None,
             template_tokens={"bos_token": self._spelling(bos), "eos_token": self._spelling(eos)},
-            special_tokens={
-                self._spelling(token): token
-                for token in tokens
-                if llama_cpp.llama_vocab_get_attr(vocabulary, token) & special
-            },
+            special_tokens={self._spelling(token): token for token in tokens if kinds[token] & special},
+            added_tokens=tuple(self._spelling(token) for token in tokens if kinds[token] & added),
             stop_tokens=frozenset(token for token in tokens if llama_cpp.llama_vocab_is_eog(vocabulary, token)),
             suppressed_tokens=tuple(suppressed[: count.value]) if suppressed else (),
             leading_token=bos if llama_cpp.llama_vocab_get_add_bos(vocabulary) and bos >= 0 else None,
@@ -44,19 +44,27 @@ class GgufTokenizer:
     def _spelling(self, token: int) -> str:
         return llama_cpp.llama_vocab_get_text(self._vocabulary, token).decode(errors="replace") if token >= 0 else ""
 
-    def encode(self, text: str, parse_special: bool) -> list[int]:
+    def encode(self, text: str, parse_special: bool, add_special: bool = False) -> list[int]:
         data = text.encode()
         tokens = (llama_cpp.llama_token * (len(data) + 8))()
-        count = llama_cpp.llama_tokenize(self._vocabulary, data, len(data), tokens, len(tokens), False, parse_special)
+        count = llama_cpp.llama_tokenize(
+            self._vocabulary, data, len(data), tokens, len(tokens), add_special, parse_special
+        )
         if count < 0:  # normalising made the text longer
             tokens = (llama_cpp.llama_token * -count)()
-            count = llama_cpp.llama_tokenize(self._vocabulary, data, len(data), tokens, -count, False, parse_special)
+            count = llama_cpp.llama_tokenize(
+                self._vocabulary, data, len(data), tokens, -count, add_special, parse_special
+            )
         return list(tokens[:count])
 
-    def _piece(self, token: int, room: int = 64) -> bytes:
+    @functools.cached_property
+    def pieces(self) -> list[bytes]:
+        return [self._piece(token, True) for token in range(llama_cpp.llama_vocab_n_tokens(self._vocabulary))]
+
+    def _piece(self, token: int, special: bool = False, room: int = 64) -> bytes:
         buffer = ctypes.create_string_buffer(room)
-        size = llama_cpp.llama_token_to_piece(self._vocabulary, token, buffer, room, 0, False)
-        return buffer.raw[:size] if size >= 0 else self._piece(token, -size)
+        size = llama_cpp.llama_token_to_piece(self._vocabulary, token, buffer, room, 0, special)
+        return buffer.raw[:size] if size >= 0 else self._piece(token, special, -size)
 
     def decoder(self) -> Callable[[int], str]:
         utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")

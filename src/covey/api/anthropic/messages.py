@@ -1,0 +1,124 @@
+"""Anthropic's Messages API."""
+
+import itertools
+import json
+
+from fastapi import APIRouter, Request
+from starlette.responses import Response
+
+from covey.api.answering import Dialect, Transcript, answer, named_event, new_call_id
+from covey.api.anthropic.request import MessagesBody
+from covey.api.bodies import documented, read_body
+from covey.api.exo_shapes import Json
+from covey.api.services import Services
+from covey.chat.reply import Accepted, Call, Content, Finished, Part, Reasoning, ReplyEvent, Text
+
+_STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
+# Clients drop a thinking block that has none. Nothing checks it on its way back.
+_SIGNATURE = "covey"
+
+
+def _block(part: Part) -> Json:
+    match part:
+        case Content(text):
+            return {"type": "text", "text": text}
+        case Reasoning(text):
+            return {"type": "thinking", "thinking": text, "signature": _SIGNATURE if text else ""}
+        case Call(name, arguments):
+            return {"type": "tool_use", "id": new_call_id("toolu"), "name": name, "input": json.loads(arguments)}
+
+
+def _usage(prompt: int, cached: int = 0, written: int = 0) -> Json:
+    """Here `input_tokens` leaves out those that were cached."""
+    return {
+        "input_tokens": prompt - cached,
+        "cache_creation_input_tokens": 0,
+        "cache_read_input_tokens": cached,
+        "output_tokens": written,
+    }
+
+
+def _ending(end: Finished) -> Json:
+    reason = _STOP_REASONS[end.reason] if end.stop_string is None else "stop_sequence"
+    return {"stop_reason": reason, "stop_sequence": end.stop_string}
+
+
+class _Messages(Dialect):
+    refusal_seconds = 1  # Claude Code gives up on a server that sends no headers
+
+    def __init__(self, model_id: str | None) -> None:
+        super().__init__(model_id)
+        self._open: type[Part] | None = None
+        self._index = -1
+
+    def _message(self, usage: Json) -> Json:
+        head = {"id": f"msg_{self.id}", "type": "message", "role": "assistant", "model": self.model_id}
+        return head | {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
+
+    def keep_alive(self) -> bytes:
+        return named_event({"type": "ping"})
+
+    def fail(self, body: Json) -> bytes:
+        return named_event(body)
+
+    def _delta(self, kind: str, key: str, value: str) -> bytes:
+        return named_event(
+            {"type": "content_block_delta", "index": self._index, "delta": {"type": f"{kind}_delta", key: value}}
+        )
+
+    def _close(self) -> bytes:
+        kind, self._open = self._open, None
+        signature = self._delta("signature", "signature", _SIGNATURE) if kind is Reasoning else b""
+        return signature + named_event({"type": "content_block_stop", "index": self._index}) if kind else b""
+
+    def _part(self, part: Part) -> bytes:
+        events = b""
+        if self._open is not type(part) or isinstance(part, Call):
+            events, self._open, self._index = self._close(), type(part), self._index + 1
+            empty = _block(Call(part.name, "{}") if isinstance(part, Call) else type(part)(""))
+            events += named_event({"type": "content_block_start", "index": self._index, "content_block": empty})
+        if isinstance(part, Call):
+            return events + self._delta("input_json", "partial_json", part.arguments)
+        kind = "text" if isinstance(part, Content) else "thinking"
+        return events + self._delta(kind, kind, part.text)
+
+    def render(self, reply: Transcript, event: ReplyEvent) -> bytes:
+        if isinstance(event, Accepted):
+            return named_event({"type": "message_start", "message": self._message(_usage(event.prompt_tokens))})
+        events = b"".join(map(self._part, event.parts)) if isinstance(event, Text | Finished) else b""
+        if isinstance(event, Finished):
+            usage = _usage(event.prompt_tokens, event.cached_tokens, event.completion_tokens)
+            events += self._close() + named_event({"type": "message_delta", "delta": _ending(event), "usage": usage})
+            events += named_event({"type": "message_stop"})
+        return events
+
+    def whole(self) -> Json:
+        (reply,), blocks = self.replies, list[Json]()
+        for kind, parts in itertools.groupby(reply.parts, type):
+            if kind is Content or kind is Reasoning:
+                blocks.append(_block(kind("".join(part.text for part in parts if not isinstance(part, Call)))))
+            else:
+                blocks += map(_block, parts)
+        usage = _usage(reply.end.prompt_tokens, reply.end.cached_tokens, reply.end.completion_tokens)
+        return self._message(usage) | {"content": blocks} | _ending(reply.end)
+
+
+class _Count(Dialect):
+    def whole(self) -> Json:
+        return {"input_tokens": self.replies[0].prompt_tokens}
+
+
+def routes(services: Services) -> APIRouter:
+    router = APIRouter()
+
+    @router.post("/v1/messages", openapi_extra=documented(MessagesBody))
+    async def messages(request: Request) -> Response:
+        body = await read_body(request, MessagesBody)
+        return await answer(services, request, _Messages(body.model), [body.translate()], body.stream)
+
+    @router.post("/v1/messages/count_tokens", openapi_extra=documented(MessagesBody))
+    async def count_tokens(request: Request) -> Response:
+        body = await read_body(request, MessagesBody)
+        return await answer(services, request, _Count(body.model), [body.translate(only_tokenizes=True)])
+
+    return router

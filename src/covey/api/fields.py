@@ -1,0 +1,128 @@
+"""Request fields that several dialects have."""
+
+from collections.abc import Iterable
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, model_validator
+
+from covey.chat.arguments import dump_json
+from covey.chat.request import Sampling, Tool
+from covey.errors import CoveyError
+
+MAX_MESSAGES, MAX_TOOLS = 100_000, 1024
+
+
+def _sendable(value: Any) -> Any:
+    """Nodes exchange msgpack, whose integers have 64 bits. Schemas do state larger limits."""
+    if isinstance(value, dict):
+        return {key: _sendable(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_sendable(item) for item in value]
+    return max(-(1 << 63), min(value, (1 << 64) - 1)) if type(value) is int else value
+
+
+Integer = Annotated[int, Field(ge=-(1 << 63), lt=1 << 64)]
+Count = Annotated[int, Field(ge=1, lt=1 << 63)]
+Share = Annotated[float, Field(ge=0, le=1)]
+Penalty = Annotated[float, Field(ge=-2, le=2)]
+Repetition = Annotated[float, Field(ge=0.01, le=100)]
+Stops = Annotated[
+    Annotated[list[Annotated[str, Field(max_length=1000)]], Field(max_length=64)],
+    BeforeValidator(lambda stop: [stop] if isinstance(stop, str) else stop),
+]
+JsonObject = Annotated[dict[str, Any], BeforeValidator(_sendable)]
+ToolName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:/-]{1,256}$")]
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh"]
+Alternatives = Annotated[int, Field(ge=0, le=20)]
+
+
+class Body(BaseModel):
+    model_config = ConfigDict(extra="allow", allow_inf_nan=False)
+
+    # Each of these changes a reply unless it has one of the values here, so ignoring it would mislead.
+    unsupported: ClassVar[dict[str, tuple[Any, ...]]] = {}
+
+    @model_validator(mode="after")
+    def _refuse_unsupported(self) -> Self:
+        for name, harmless in self.unsupported.items():
+            if (self.model_extra or {}).get(name) not in (None, *harmless):
+                raise ValueError(f"`{name}` is not supported")
+        return self
+
+
+class SamplingFields(Body):
+    temperature: Annotated[float, Field(ge=0, le=100)] | None = None
+    top_p: Share | None = None
+    top_k: Annotated[int, Field(ge=-1, lt=1 << 31)] | None = None
+    min_p: Share | None = None
+    presence_penalty: Penalty | None = None
+    frequency_penalty: Penalty | None = None
+    repetition_penalty: Repetition | None = None
+    repetition_context_size: Annotated[int, Field(ge=0, lt=1 << 31)] | None = None
+    logit_bias: dict[Annotated[int, Field(ge=0, lt=1 << 31)], Annotated[float, Field(ge=-100, le=100)]] | None = None
+    seed: Integer | None = None
+
+    def chosen(self, choice: int = 0) -> dict[str, Any]:
+        """Each further choice of one request has the next seed."""
+        chosen = self.model_dump(include=set(Sampling.__struct_fields__), exclude_none=True)
+        return chosen | ({"seed": (chosen["seed"] + choice) % (1 << 64)} if choice and "seed" in chosen else {})
+
+
+class Function(BaseModel):
+    name: ToolName
+    description: str | None = None
+    parameters: JsonObject | None = None
+    strict: bool | None = None
+
+    def translate(self) -> Tool:
+        return Tool(self.name, self.description or "", self.parameters or {}, bool(self.strict))
+
+
+def tool_fields(
+    tools: Iterable[Tool], mode: str, names: list[str] | None = None, parallel: bool | None = None
+) -> dict[str, Any]:
+    """A request's fields for a `tool_choice` of auto, none or required, perhaps among some tools only."""
+    offered = () if mode == "none" else tuple(tools)
+    if unknown := set(names or ()) - {tool.name for tool in offered}:
+        raise CoveyError(f"tool_choice: {min(unknown)} is not among the tools.")
+    if mode == "required" and (not offered or names == []):
+        raise CoveyError("tool_choice: it asks for a call, and there is no tool that covey could call.")
+    only = None if names is None else tuple(names)
+    return {
+        "tools": offered,
+        "must_call": mode == "required",
+        "only_tools": only,
+        "parallel_calls": parallel is not False,
+    }
+
+
+def thinking_options(enabled: bool | None, effort: str | None) -> dict[str, Any]:
+    """Each fills in the other."""
+    if enabled is None and effort is None:
+        return {}
+    is_on = effort != "none" if enabled is None else enabled
+    return {"enable_thinking": is_on, "reasoning_effort": effort or ("medium" if is_on else "none")}
+
+
+def join_parts(content: Any) -> Any:
+    """For a message, in which a part that covey cannot read is refused."""
+    if not isinstance(content, list):
+        return "" if content is None else content
+    texts = [part.get("text", part.get("refusal")) if isinstance(part, dict) else None for part in content]
+    if not all(isinstance(text, str) for text in texts):
+        raise ValueError("only text parts are supported")
+    return "\n".join(map(str, texts))
+
+
+def result_text(content: JsonValue) -> str:
+    """For a tool's result. The agent cannot take it back, so what covey cannot read gets a placeholder."""
+
+    def one(part: JsonValue) -> str:
+        if not isinstance(part, dict) or "type" not in part:
+            return part if isinstance(part, str) else dump_json(part)
+        return text if isinstance(text := part.get("text"), str) else f"[{str(part['type'])[:40]} omitted]"
+
+    return "" if content is None else "\n".join(map(one, content if isinstance(content, list) else [content]))
+
+
+PartsText = Annotated[str, BeforeValidator(join_parts)]

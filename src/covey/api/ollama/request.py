@@ -1,0 +1,112 @@
+"""The bodies of Ollama's requests."""
+
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import AfterValidator, AliasChoices, Field
+
+from covey.api import fields
+from covey.api.answering import Ask
+from covey.api.openai.chat_request import EarlierCall, FunctionTool
+from covey.chat.request import ChatRequest, Message, ToolCall
+
+# Clients add Ollama's default tag to a name that has none.
+ModelName = Annotated[
+    str,
+    Field(validation_alias=AliasChoices("model", "name")),
+    AfterValidator(lambda name: name.removesuffix(":latest")),
+]
+
+
+class _Options(fields.SamplingFields):
+    """Those for loading, such as num_ctx and num_gpu, belong to the instance, and are ignored."""
+
+    unsupported: ClassVar = {"mirostat": (0,), "typical_p": (1,), "tfs_z": (1,)}
+
+    num_predict: Annotated[int, Field(ge=-2, lt=1 << 63)] | None = None
+    stop: fields.Stops | None = None
+    repeat_penalty: fields.Repetition | None = None
+    repeat_last_n: Annotated[int, Field(ge=-1, lt=1 << 31)] | None = None
+
+    def chosen(self, choice: int = 0) -> dict[str, Any]:
+        window = (1 << 31) - 1 if self.repeat_last_n == -1 else self.repeat_last_n
+        own = {"repetition_penalty": self.repeat_penalty, "repetition_context_size": window}
+        chosen = super().chosen() | {key: value for key, value in own.items() if value is not None}
+        return {key: value for key, value in chosen.items() if (key, value) != ("seed", -1)}
+
+
+class Generating(fields.Body):
+    model: ModelName
+    stream: bool | None = None
+    format: Literal["", "json"] | fields.JsonObject | None = None
+    think: bool | Literal["low", "medium", "high"] | None = None
+    options: _Options | None = None
+    logprobs: bool | None = None
+    top_logprobs: fields.Alternatives | None = None
+    keep_alive: float | str | None = None
+
+    def _ask(self, **own: Any) -> Ask:
+        options, think = self.options or _Options(), self.think
+        request = ChatRequest(
+            max_tokens=options.num_predict if (options.num_predict or 0) > 0 else None,
+            stop=tuple(options.stop or ()),
+            schema=self.format if isinstance(self.format, dict) else {"type": "object"} if self.format else None,
+            template_options=fields.thinking_options(*((None, think) if isinstance(think, str) else (think, None))),
+            top_logprobs=self.top_logprobs or (0 if self.logprobs else None),
+            **own,
+        )
+        return Ask(request, options.chosen())
+
+
+class _Message(fields.Body):
+    unsupported: ClassVar = {"images": ([],)}
+
+    role: Literal["system", "user", "assistant", "tool"]
+    content: str | None = None
+    thinking: str | None = None
+    tool_calls: list[EarlierCall] | None = None
+    tool_call_id: str | None = None
+    tool_name: str | None = None
+
+
+class ChatBody(Generating):
+    messages: Annotated[list[_Message], Field(max_length=fields.MAX_MESSAGES)] | None = None
+    tools: Annotated[list[FunctionTool], Field(max_length=fields.MAX_TOOLS)] | None = None
+
+    def translate(self) -> Ask | None:
+        """None where the model is only to be loaded."""
+        messages, unanswered = list[Message](), list[ToolCall]()
+        for given in self.messages or ():
+            # Calls need have no ids here, and results may name only their tool.
+            calls = tuple(
+                ToolCall(each.id or f"call_{len(messages)}_{index}", each.function.name, each.function.arguments)
+                for index, each in enumerate(given.tool_calls or ())
+            )
+            unanswered, extras = list(calls) or unanswered, {}
+            if given.role == "tool":
+                matches = (each for each in unanswered if given.tool_call_id in (None, each.id))
+                if call := next((each for each in matches if given.tool_name in (None, each.name)), None):
+                    unanswered.remove(call)
+                    extras = {"tool_call_id": call.id}
+            messages.append(Message(given.role, given.content or "", extras, given.thinking or "", calls))
+        if not messages:
+            return None
+        continues = len(messages) > 1 and messages[-1].role == "assistant" and not messages[-1].calls
+        tools = tuple(tool.function.translate() for tool in self.tools or ())
+        return self._ask(messages=tuple(messages), continues=continues, tools=tools)
+
+
+class GenerateBody(Generating):
+    unsupported: ClassVar = {"images": ([],), "suffix": ("",), "template": ("",), "context": ([],)}
+
+    prompt: str | None = None
+    system: str | None = None
+    raw: bool | None = None
+
+    def translate(self) -> Ask | None:
+        if not self.prompt:
+            return None
+        if self.raw:
+            return self._ask(prompt=self.prompt)
+        return self._ask(
+            messages=(*([Message("system", self.system)] if self.system else []), Message("user", self.prompt))
+        )

@@ -1,0 +1,172 @@
+"""The body of an OpenAI chat request, with exo's extensions."""
+
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import AliasChoices, BaseModel, BeforeValidator, Field, model_validator
+
+from covey.api import fields
+from covey.api.answering import Ask
+from covey.chat.arguments import dump_json
+from covey.chat.request import ChatRequest, Message, ToolCall
+
+MAX_CHOICES = 64
+# Other servers' fields, which their users bring along.
+FOREIGN: dict[str, tuple[Any, ...]] = {
+    **dict.fromkeys(
+        ("grammar", "json_schema", "guided_json", "guided_regex", "guided_choice", "guided_grammar"), ("",)
+    ),
+    **dict.fromkeys(("mirostat", "min_tokens", "dry_multiplier", "xtc_probability"), (0,)),
+    "structured_outputs": (),
+    "typical_p": (1,),
+}
+
+
+class _CalledFunction(BaseModel):
+    name: str
+    arguments: Annotated[
+        str, BeforeValidator(lambda value: value if isinstance(value, str) else dump_json(value or {}))
+    ] = "{}"
+
+
+class EarlierCall(BaseModel):
+    id: str = ""
+    function: _CalledFunction
+
+    def translate(self) -> ToolCall:
+        return ToolCall(self.id, self.function.name, self.function.arguments)
+
+
+class _Message(BaseModel):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: fields.PartsText = ""
+    name: str | None = None
+    reasoning_content: str | None = Field(None, validation_alias=AliasChoices("reasoning_content", "reasoning"))
+    tool_calls: list[EarlierCall] | None = None
+    tool_call_id: str | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read_result(cls, given: Any) -> Any:
+        is_result = isinstance(given, dict) and given.get("role") == "tool" and "content" in given
+        return given | {"content": fields.result_text(given["content"])} if is_result else given
+
+    @model_validator(mode="after")
+    def _has_content(self) -> "_Message":
+        if self.role != "assistant" and "content" not in self.model_fields_set:
+            raise ValueError("content is missing")
+        return self
+
+    def translate(self) -> Message:
+        extras = self.model_dump(include={"name", "tool_call_id"}, exclude_none=True)
+        role, calls = "system" if self.role == "developer" else self.role, self.tool_calls or ()
+        return Message(
+            role, self.content, extras, self.reasoning_content or "", tuple(each.translate() for each in calls)
+        )
+
+
+class FunctionTool(BaseModel):
+    type: Literal["function"] = "function"
+    function: fields.Function
+
+
+class _AllowedTools(BaseModel):
+    mode: Literal["auto", "required"]
+    tools: list[FunctionTool]
+
+
+class _Allowed(BaseModel):
+    type: Literal["allowed_tools"]
+    allowed_tools: _AllowedTools
+
+
+class _NamedSchema(BaseModel):
+    json_schema: fields.JsonObject = Field(alias="schema")
+
+
+class ResponseFormat(BaseModel):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: _NamedSchema | None = None
+
+    @model_validator(mode="after")
+    def _has_schema(self) -> "ResponseFormat":
+        if self.type == "json_schema" and self.json_schema is None:
+            raise ValueError("json_schema is missing")
+        return self
+
+    def translate(self) -> dict[str, Any] | None:
+        return None if self.type == "text" else self.json_schema.json_schema if self.json_schema else {"type": "object"}
+
+
+class _StreamOptions(BaseModel):
+    include_usage: bool | None = None
+
+
+class CompletionFields(fields.SamplingFields):
+    """What chat completions and plain ones share."""
+
+    model: str | None = None
+    n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] | None = None
+    stream: bool | None = None
+    stream_options: _StreamOptions | None = None
+    stop: fields.Stops | None = None
+    response_format: ResponseFormat | None = None
+    speculate: bool | None = None
+    use_prefix_cache: bool | None = None
+
+    @property
+    def wants_usage_chunk(self) -> bool:
+        return bool(self.stream_options and self.stream_options.include_usage)
+
+    def choices_of(self, is_benchmark: bool = False, **own: Any) -> list[Ask]:
+        request = ChatRequest(
+            stop=tuple(self.stop or ()),
+            schema=self.response_format.translate() if self.response_format else None,
+            uses_prefix_cache=not is_benchmark if self.use_prefix_cache is None else self.use_prefix_cache,
+            speculates=not is_benchmark if self.speculate is None else self.speculate,
+            ignores_end=is_benchmark,
+            **own,
+        )
+        return [Ask(request, self.chosen(choice)) for choice in range(self.n or 1)]
+
+
+class ChatBody(CompletionFields):
+    unsupported: ClassVar = FOREIGN | {
+        "functions": ([],),
+        "audio": (),
+        "modalities": (["text"],),
+        "web_search_options": (),
+    }
+
+    messages: list[_Message] = Field(min_length=1, max_length=fields.MAX_MESSAGES)
+    max_tokens: fields.Count | None = None
+    max_completion_tokens: fields.Count | None = None
+    logprobs: bool | None = None
+    top_logprobs: fields.Alternatives | None = None
+    tools: Annotated[list[FunctionTool], Field(max_length=fields.MAX_TOOLS)] | None = None
+    tool_choice: Literal["auto", "none", "required"] | FunctionTool | _Allowed | None = None
+    parallel_tool_calls: bool | None = None
+    enable_thinking: bool | None = None
+    reasoning_effort: fields.Effort | None = None
+    chat_template_kwargs: dict[str, str | bool | fields.Integer | float | None] | None = None
+
+    def _tool_fields(self) -> dict[str, Any]:
+        tools, parallel = (tool.function.translate() for tool in self.tools or ()), self.parallel_tool_calls
+        match self.tool_choice:
+            case FunctionTool(function=function):
+                return fields.tool_fields(tools, "required", [function.name], False)
+            case _Allowed(allowed_tools=allowed):
+                return fields.tool_fields(tools, allowed.mode, [each.function.name for each in allowed.tools], parallel)
+            case mode:
+                return fields.tool_fields(tools, mode or "auto", None, parallel)
+
+    def translate(self, is_benchmark: bool = False, **more: Any) -> list[Ask]:
+        options = fields.thinking_options(self.enable_thinking, self.reasoning_effort)
+        return self.choices_of(
+            is_benchmark,
+            messages=tuple(message.translate() for message in self.messages),
+            max_tokens=self.max_completion_tokens or self.max_tokens,
+            template_options=options | (self.chat_template_kwargs or {}),
+            top_logprobs=self.top_logprobs or (0 if self.logprobs else None),
+            **self._tool_fields(),
+            **more,
+        )

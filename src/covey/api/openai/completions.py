@@ -1,0 +1,115 @@
+"""OpenAI's plain completions, with the prompt scoring that evaluation harnesses use."""
+
+import codecs
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Annotated, Any, ClassVar
+
+from fastapi import APIRouter, Request
+from pydantic import BeforeValidator, Field, StrictInt
+from starlette.responses import Response
+
+from covey.api import fields
+from covey.api.answering import Ask, Transcript, answer, text_of
+from covey.api.bodies import documented, read_body
+from covey.api.exo_shapes import Json
+from covey.api.openai.chat import Completions
+from covey.api.openai.chat_request import FOREIGN, CompletionFields
+from covey.api.services import Services
+from covey.chat.reply import Finished, ReplyEvent, Score, Text
+from covey.errors import CoveyError
+
+MAX_REPLIES = 2048
+_Tokens = Annotated[list[Annotated[StrictInt, Field(ge=0, lt=1 << 31)]], Field(min_length=1)]
+
+
+def _as_list(prompt: Any) -> Any:
+    is_single = isinstance(prompt, str) or (isinstance(prompt, list) and bool(prompt) and isinstance(prompt[0], int))
+    return [prompt] if is_single else prompt
+
+
+class CompletionBody(CompletionFields):
+    unsupported: ClassVar = FOREIGN | {"suffix": ("",), "best_of": (1,)}
+
+    prompt: Annotated[list[str | _Tokens], BeforeValidator(_as_list), Field(min_length=1)]
+    max_tokens: Annotated[int, Field(ge=0, lt=1 << 63)] | None = 16
+    logprobs: fields.Alternatives | None = None
+    echo: bool | None = None
+
+    def translate(self) -> list[Ask]:
+        if len(self.prompt) * (self.n or 1) > MAX_REPLIES:
+            raise CoveyError(f"prompt: a request may have {MAX_REPLIES} choices in all.")
+        asks = []
+        for prompt in self.prompt:
+            # Scores also spell out a prompt that came as token ids.
+            scores = bool(self.echo) and (self.logprobs is not None or not isinstance(prompt, str))
+            top = (self.logprobs or 0) if scores else self.logprobs
+            asks += self.choices_of(prompt=prompt, max_tokens=self.max_tokens, top_logprobs=top, scores_prompt=scores)
+        return asks
+
+
+class _Spelling:
+    """Where each token's text begins. A character that takes several tokens belongs to the last."""
+
+    def __init__(self) -> None:
+        self._utf8, self._offset = codecs.getincrementaldecoder("utf-8")(errors="replace"), 0
+        self.has_begun = False
+
+    def shape(self, scores: Sequence[Score], starts_prompt: bool) -> Json:
+        tokens, offsets = [], []
+        for each in scores:
+            tokens.append(self._utf8.decode(each.piece))
+            offsets.append(self._offset)
+            self._offset += len(tokens[-1])
+        logprobs: list[float | None] = [each.logprob for each in scores]
+        tops: list[Json | None] = [
+            # From the least likely up, so that of two tokens with one spelling the likelier stays.
+            {piece.decode(errors="replace"): logprob for piece, logprob in sorted(pairs, key=lambda pair: pair[1])}
+            for pairs in ([*each.likeliest, (each.piece, each.logprob)] for each in scores)
+        ]
+        if starts_prompt and scores:
+            logprobs[0] = tops[0] = None
+        return {"tokens": tokens, "token_logprobs": logprobs, "top_logprobs": tops, "text_offset": offsets}
+
+
+class _Plain(Completions):
+    def __init__(self, body: CompletionBody) -> None:
+        super().__init__(body)
+        self._body, self._spellings = body, defaultdict[int, _Spelling](_Spelling)
+
+    def _choice(self, reply: Transcript, text: str, scores: Sequence[Score], spelling: _Spelling) -> Json:
+        echoes, spelling.has_begun = bool(self._body.echo) and not spelling.has_begun, True
+        if echoes:
+            prompt, spelled = (
+                self._body.prompt[reply.index // self._choices],
+                b"".join(each.piece for each in reply.prompt_scores),
+            )
+            text = (prompt if isinstance(prompt, str) else spelled.decode(errors="replace")) + text
+        logprobs = (
+            None
+            if self._body.logprobs is None
+            else spelling.shape([*(reply.prompt_scores if echoes else ()), *scores], echoes)
+        )
+        reason = reply.finished.reason if reply.finished else None
+        return {"index": reply.index, "text": text, "logprobs": logprobs, "finish_reason": reason}
+
+    def render(self, reply: Transcript, event: ReplyEvent) -> bytes:
+        if not self._body.stream or not isinstance(event, Text | Finished):
+            return b""
+        choice = self._choice(reply, text_of(event.parts), event.scores, self._spellings[reply.index])
+        return self.closing(choice) if isinstance(event, Finished) else self.chunk(choice)
+
+    def whole(self) -> Json:
+        choices = [self._choice(reply, text_of(reply.parts), reply.scores, _Spelling()) for reply in self.replies]
+        return {**self.head(self.chunk_object), "choices": choices, "usage": self.usage()}
+
+
+def routes(services: Services) -> APIRouter:
+    router = APIRouter()
+
+    @router.post("/v1/completions", openapi_extra=documented(CompletionBody))
+    async def completions(request: Request) -> Response:
+        body = await read_body(request, CompletionBody)
+        return await answer(services, request, _Plain(body), body.translate(), body.stream)
+
+    return router

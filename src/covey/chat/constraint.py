@@ -1,0 +1,59 @@
+"""Keeps a reply to a grammar, with llguidance."""
+
+from collections.abc import Collection, Sequence
+from types import SimpleNamespace
+
+import llguidance
+import numpy as np
+from numpy.typing import NDArray
+
+from covey.chat.tokenizer import Tokenizer
+from covey.errors import CoveyError, Fault
+
+
+class _Table(SimpleNamespace):
+    def __call__(self, text: bytes) -> list[int]:
+        tokenizer: Tokenizer = self.tokenizer
+        return tokenizer.encode(text.decode(errors="replace"), False)
+
+
+def grammar_vocabulary(tokenizer: Tokenizer, size: int, markers: Collection[int]) -> llguidance.LLTokenizer:
+    """Markers count as their text, so a grammar is plain text. No grammar allows any other special token."""
+    stops, pieces = sorted(tokenizer.format.stop_tokens), list(tokenizer.pieces[:size])
+    pieces += [b""] * (size - len(pieces))
+    for token in {*tokenizer.format.special_tokens.values(), *stops} - set(markers):
+        if token < size:
+            pieces[token] = b"\xff" + pieces[token]
+    if not stops:
+        raise CoveyError("The model has no token that ends a reply, so its output cannot be constrained.")
+    table = _Table(tokenizer=tokenizer, tokens=pieces, eos_token_id=stops[0], bos_token_id=None)
+    return llguidance.LLTokenizer(llguidance.TokenizerWrapper(table), eos_token=stops)
+
+
+class Constraint:
+    def __init__(self, vocabulary: llguidance.LLTokenizer, grammar: str, already_sent: Sequence[int] = ()) -> None:
+        self._matcher = llguidance.LLMatcher(vocabulary, grammar, log_level=0)
+        if self._matcher.is_error():
+            raise CoveyError(f"The schema cannot be enforced: {self._reason()}")
+        for token in already_sent:
+            self.accept(token)
+
+    def _reason(self) -> str:
+        return self._matcher.get_error().partition("\n")[0][:300]
+
+    def _check(self) -> None:
+        if self._matcher.is_error():
+            raise CoveyError(f"The reply could not be kept to its schema: {self._reason()}", Fault.INTERNAL)
+
+    def restrict(self, logits: NDArray[np.float32]) -> None:
+        mask = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+        self._check()
+        np.putmask(logits, np.unpackbits(~mask, count=len(logits), bitorder="little").view(np.bool_), -np.inf)
+
+    def accept(self, token: int) -> None:
+        self._matcher.consume_token(token)
+        self._check()
+
+    @property
+    def is_complete(self) -> bool:
+        return self._matcher.is_stopped()

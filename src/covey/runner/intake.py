@@ -1,0 +1,82 @@
+"""Turns a lead's requests into generations, on a thread of its own, so that a long prompt holds up no stream."""
+
+import queue
+import threading
+from typing import Any, NoReturn
+
+from covey.chat.prompt import MAX_CHARACTERS_PER_TOKEN, PromptBuilder, too_long
+from covey.chat.reading import Reader
+from covey.chat.reply import Accepted, Finished, ReplyEvent, Tokenized
+from covey.chat.request import ChatRequest, EmbeddingRequest
+from covey.chat.tokenizer import Tokenizer
+from covey.errors import CoveyError, Failure, Fault
+from covey.runner.channel import Channel
+from covey.runner.embedding import Embedding
+from covey.runner.generation import Generation
+from covey.runner.protocol import Cancel, Events, Submit
+
+
+class Intake:
+    def __init__(self, tokenizer: Tokenizer, context: int, vocabulary: int, embeds: bool = False) -> None:
+        self._tokenizer, self._context, self._embeds = tokenizer, context, embeds
+        self._prompts = PromptBuilder(tokenizer, context, vocabulary)
+        self._reader = Reader(tokenizer, self._prompts, vocabulary)
+
+    def prepare(self, submit: Submit) -> Generation | Embedding | list[ReplyEvent]:
+        """Work for the lead, or the whole answer."""
+        request = submit.request
+        if isinstance(request, ChatRequest) and request.only_tokenizes:
+            count = len(tokens := self._prompts.build(request).tokens)
+            return [Accepted(count), Tokenized(tokens), Finished("stop", [], 0, count, 0, 0, 0)]
+        if isinstance(request, EmbeddingRequest) != self._embeds:
+            raise CoveyError(
+                "This is an embedding model, so it writes no text."
+                if self._embeds
+                else "This is not an embedding model."
+            )
+        if isinstance(request, EmbeddingRequest):
+            return Embedding(submit.ticket, [self._document(text, request.truncates) for text in request.texts])
+        prompt = self._prompts.build(request)
+        if not prompt.tokens:
+            raise CoveyError("prompt: it is empty, and this model has no token that starts a text.")
+        if len(prompt.tokens) >= self._context:
+            raise too_long(self._context, f"{len(prompt.tokens)} tokens")
+        self._prompts.check_tokens(request.sampling.logit_bias, "logit_bias")
+        reading = self._reader.begin(request, prompt, submit.already_sent)
+        return Generation(
+            submit.ticket, request, prompt.tokens, self._tokenizer, self._context, submit.already_sent, reading
+        )
+
+    def _document(self, text: str, truncates: bool) -> list[int]:
+        limit = MAX_CHARACTERS_PER_TOKEN * self._context
+        if len(text) > limit and not truncates:
+            raise too_long(self._context, f"{len(text)} characters")
+        if not (tokens := self._tokenizer.encode(text[:limit], False, True)):
+            raise CoveyError("input: a text is empty.")
+        if len(tokens) > self._context and not truncates:
+            raise too_long(self._context, f"{len(tokens)} tokens")
+        # The last token may be the one that ends a text, which pooling reads.
+        return tokens if len(tokens) <= self._context else [*tokens[: self._context - 1], tokens[-1]]
+
+    def start(self, channel: Channel, inbox: queue.SimpleQueue[Any]) -> None:
+        def take(submit: Submit) -> None:
+            try:
+                prepared = self.prepare(submit)
+            except CoveyError as error:
+                prepared = [error.failure]
+            except Exception as error:
+                prepared = [Failure(Fault.INTERNAL, f"Cannot read the prompt: {error!r}")]
+            if isinstance(prepared, list):
+                channel.send(Events([(submit.ticket, event) for event in prepared]))
+            else:
+                inbox.put(prepared)
+
+        def work() -> NoReturn:
+            while True:
+                match channel.commands.get():
+                    case Submit() as submit:
+                        take(submit)
+                    case Cancel() as cancel:
+                        inbox.put(cancel)
+
+        threading.Thread(target=work, daemon=True).start()

@@ -1,0 +1,82 @@
+"""A lead's handling of text, with no model behind it."""
+
+import codecs
+import itertools
+import re
+
+import numpy as np
+
+from covey.chat.reply import Call, Finished, Text
+from covey.chat.tokenizer import ChatFormat
+from covey.runner.intake import Intake
+from covey.runner.protocol import Submit, Ticket
+
+END = 256
+
+
+class ByteTokenizer:
+    """Token i < 256 is the byte i. Then come the end of a reply, other special tokens, and added ones."""
+
+    def __init__(self, template, special=(), added=()):
+        named = ["<end>", *special, *added]
+        self.pieces = [*(bytes([byte]) for byte in range(256)), *(text.encode() for text in named)]
+        self._ids, self._added = {text: token for token, text in enumerate(named, END)}, added
+        self.format = ChatFormat(
+            template=template,
+            template_tokens={"bos_token": "", "eos_token": "<end>"},
+            special_tokens={text: token for text, token in self._ids.items() if text not in added},
+            added_tokens=tuple(added),
+            stop_tokens=frozenset([END]),
+        )
+
+    def encode(self, text, parse_special, add_special=False):
+        named = "|".join(map(re.escape, self._ids if parse_special else self._added)) or "(?!)"
+        pieces = enumerate(re.split(f"({named})", text))
+        return [token for index, piece in pieces for token in ([self._ids[piece]] if index % 2 else piece.encode())]
+
+    def decoder(self):
+        utf8, special = codecs.getincrementaldecoder("utf-8")("replace"), set(self.format.special_tokens.values())
+        return lambda token: "" if token in special else utf8.decode(self.pieces[token])
+
+    def spell(self, tokens):
+        return b"".join(self.pieces[token] for token in tokens).decode(errors="replace")
+
+
+def merged(parts):
+    runs = [(kind, list(run)) for kind, run in itertools.groupby(parts, type)]
+    return [
+        each for kind, run in runs for each in (run if kind is Call else [kind("".join(part.text for part in run))])
+    ]
+
+
+class Lead:
+    def __init__(self, tokenizer):
+        self.tokenizer, self._intake = tokenizer, Intake(tokenizer, 1 << 16, len(tokenizer.pieces))
+
+    def begin(self, request, already_sent=()):
+        return self._intake.prepare(Submit(Ticket("", ""), request, tuple(already_sent)))
+
+    def prompt(self, request):
+        return self.tokenizer.spell(self.begin(request).tokens)
+
+    def run(self, generation, logits_at):
+        events = []
+        while not generation.is_over:
+            events += generation.advance(logits_at(len(generation.tokens) - generation.prompt_length))
+        assert isinstance(events[-1], Finished), events[-1]
+        return events
+
+    def follow(self, generation, text):
+        """The events of a model that wants to write this, and does unless a grammar forbids it."""
+        wanted, choices = (
+            [*self.tokenizer.encode(text, True), END],
+            np.eye(len(self.tokenizer.pieces), dtype=np.float32),
+        )
+        return self.run(generation, lambda at: 100 * choices[wanted[min(at, len(wanted) - 1)]])
+
+    def parts(self, request, text):
+        return parts_of(self.follow(self.begin(request), text))
+
+
+def parts_of(events):
+    return merged(part for event in events if isinstance(event, Text | Finished) for part in event.parts)
