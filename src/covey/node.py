@@ -22,6 +22,7 @@ from covey.control.cards import Cards
 from covey.control.coordinator import Coordinator
 from covey.control.event_log import EventLog
 from covey.control.finder import ModelFinder
+from covey.control.ledger import Ledger
 from covey.control.originals import Originals
 from covey.control.placer import Placer
 from covey.control.record_file import RecordFile
@@ -30,6 +31,7 @@ from covey.control.replies import Replies
 from covey.control.routes import Routes
 from covey.control.shelf import Shelf
 from covey.control.surveyor import Surveyor
+from covey.control.traces import Traces
 from covey.control.view import ClusterView
 from covey.errors import CoveyError, Failure, Fault
 from covey.hardware.devices import Cpu
@@ -152,11 +154,14 @@ async def run_node(
         coordinator, history = Coordinator(mesh, view, settings.idle_unload), EventLog(view)
         wish = Wish(context_limit=settings.context, sequences=settings.max_concurrent, kv_type=settings.kv_type)
         placer = Placer(mesh, view, finder, wish, settings.download_limit)
-        replies = Replies(view, placer, routes, settings.repair_wait)
+        ledger = Ledger(view, Traces(mesh, node_id), lambda: coordinator.repairs)
+        replies = Replies(view, placer, routes, ledger, settings.repair_wait)
         issue = authority.issue if authority else None
         worker = Worker(Workshop(view, routes, downloads, settings, mesh.host, issue))
         access = Access(settings.api_key, tuple(settings.allow_origin), own_names=_own_names(settings))
-        services = Services(view, finder, placer, Cards(view), replies, history, home, settings)
+        services = Services(
+            view, finder, placer, Cards(view), replies, ledger, history, home, settings, asyncio.Event()
+        )
         server = HttpServer(create_app(services, access))
         duties = [
             view.keep_reporting(lambda: {**worker.observe(), "vitals": vitals.read(), "addresses": own_addresses()}),
@@ -179,6 +184,7 @@ async def run_node(
 
             await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
             replies.fail_all(Failure(Fault.UNAVAILABLE, f"Node {own.name} is shutting down."))
+            services.closing.set()
             server.should_exit = True
             await serving
             for task in (*endings, *background):

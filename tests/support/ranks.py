@@ -18,6 +18,8 @@ from tests.support.stages import CAPACITY, GPUS
 
 
 class QueueGroup:
+    sending_seconds = waiting_seconds = 0.0
+
     def __init__(self, rank, size, queues):
         self.rank, self.size, self._queues = rank, size, queues
 

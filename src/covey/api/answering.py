@@ -168,7 +168,8 @@ class _Exchange(ExitStack):
             return ask.request
         thinking = ask.request.template_options.get("enable_thinking")
         advice = self._services.cards.sampling_advice(card, thinking if isinstance(thinking, bool) else None)
-        return replace(ask.request, sampling=choose_sampling(advice, ask.sampling))
+        is_traced = not self._services.settings.no_traces
+        return replace(ask.request, sampling=choose_sampling(advice, ask.sampling), is_traced=is_traced)
 
     def _open(self, count: int) -> None:
         for index in range(len(self._replies), min(count, len(self._asks))):
@@ -199,6 +200,7 @@ class _Exchange(ExitStack):
         while True:
             if isinstance(event, Failure):
                 self.failure = event
+                self._services.ledger.failed(event.fault)
                 break
             reply.add(event)
             rendered.append(self._dialect.render(reply, event))

@@ -9,8 +9,9 @@ from starlette.responses import Response
 from starlette.types import ASGIApp
 
 from covey import __version__
-from covey.api import downloads, instances, management, models, tokens
+from covey.api import downloads, instances, management, models, tokens, traces
 from covey.api.anthropic import messages
+from covey.api.dashboard import add_dashboard
 from covey.api.guard import Access, Guard
 from covey.api.ollama import generating
 from covey.api.ollama import models as ollama_models
@@ -36,12 +37,15 @@ def create_app(services: Services, access: Access) -> ASGIApp:
         models,
         downloads,
         management,
+        traces,
     ):
         app.include_router(module.routes(services))
     for router in (generating.routes(services), ollama_models.routes(services)):
         app.include_router(router, prefix="/api")
         for prefix in _EXO_OLLAMA_PREFIXES:
             app.include_router(router, prefix=prefix, include_in_schema=False)
+
+    add_dashboard(app, services)
 
     @app.api_route("/ollama/", methods=["GET", "HEAD"], include_in_schema=False)
     async def ollama_is_running() -> Response:

@@ -109,6 +109,7 @@ def shard_shape(listing: Listing, shard: Shard, place: tuple[int, int] | None = 
 def instance_shape(instance: Instance, state: ClusterState) -> Json:
     assignments, listing = instance.assignments, instance.card.listing()
     shards = [shard_shape(listing, each.shard, (rank, len(assignments))) for rank, each in enumerate(assignments)]
+    lead = state.runner(instance.lead)
     ports = [state.runner(each).port or 0 for each in assignments]
     hosts = {
         viewer.node_id: [
@@ -134,6 +135,10 @@ def instance_shape(instance: Instance, state: ClusterState) -> Json:
             "problem": instance.problem,
             "isAbandoned": state.is_hopeless(instance),
             "openRequests": state.demand(instance.instance_id)[0],
+            "queuedRequests": lead.load.waiting,
+            "kvCellsUsed": lead.load.kv_cells,
+            "tokensPerSecond": lead.tokens_per_second,
+            "nodeNames": {each.node_id: each.node_name for each in assignments},
             "draftModelId": instance.wish.draft.model_id if instance.wish.draft else None,
             "predictedTokensPerSecond": instance.tokens_per_second,
             "peakMemoryByNode": {each.node_id: size(state.runner(each).peak_memory) for each in assignments},

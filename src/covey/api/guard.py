@@ -47,7 +47,8 @@ class Access:
             return None
         scheme, _, token = headers.get("authorization", "").partition(" ")
         offered = (token.strip() if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
-        if path == "/health" or any(hmac.compare_digest(key.encode(), self.api_key.encode()) for key in offered):
+        is_public = path in ("/", "/health") or path.startswith("/assets/")  # the page asks for the key
+        if is_public or any(hmac.compare_digest(key.encode(), self.api_key.encode()) for key in offered):
             return None
         return 401, "The API key is missing or wrong. Send it as `Authorization: Bearer KEY` or `x-api-key: KEY`."
 

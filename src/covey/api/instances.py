@@ -131,7 +131,7 @@ def routes(services: Services) -> APIRouter:
             yield KEEP_ALIVE
             spoke_at, event = time.monotonic(), {"type": "timeout", "message": f"{model_id} has no instance."}
             while not (found := [each for each in view.state.instances.values() if each.card.answers_to(model)]):
-                if time.monotonic() >= deadline:
+                if time.monotonic() >= deadline or services.closing.is_set():
                     break
                 await view.changed(within=min(1, deadline - time.monotonic()))
                 if time.monotonic() > spoke_at + KEEP_ALIVE_SECONDS:

@@ -1,9 +1,9 @@
 """The routes that show the cluster."""
 
-import re
 from typing import Any
 
 from fastapi import APIRouter
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.responses import JSONResponse, Response
 
 from covey.api.exo_shapes import Json
@@ -45,6 +45,10 @@ def routes(services: Services) -> APIRouter:
     async def events() -> Response:
         return JSONResponse(list(services.history.events))
 
+    @router.get("/metrics")
+    async def metrics() -> Response:
+        return Response(services.ledger.exposition(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
     @router.get("/onboarding")
     async def onboarding() -> Json:
         return {"completed": services.home.is_onboarded()}
@@ -70,7 +74,7 @@ def routes(services: Services) -> APIRouter:
 
     @router.post("/v1/cancel/{command_id}")
     async def cancel(command_id: str) -> Json:
-        services.replies.cancel(re.split("[-_]", command_id)[-1])  # each dialect has its own prefix
+        services.replies.cancel(command_id)
         return {"message": "Command cancelled.", "command_id": command_id}
 
     return router

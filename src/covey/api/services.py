@@ -1,5 +1,6 @@
 """What the routes may use."""
 
+import asyncio
 from dataclasses import dataclass
 
 from covey.config.home import Home
@@ -7,6 +8,7 @@ from covey.config.settings import Settings
 from covey.control.cards import Cards
 from covey.control.event_log import EventLog
 from covey.control.finder import ModelFinder
+from covey.control.ledger import Ledger
 from covey.control.placer import Placer
 from covey.control.replies import Replies
 from covey.control.view import ClusterView
@@ -19,6 +21,8 @@ class Services:
     placer: Placer
     cards: Cards
     replies: Replies
+    ledger: Ledger
     history: EventLog
     home: Home
     settings: Settings
+    closing: asyncio.Event  # set when feeds must end

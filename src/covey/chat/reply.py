@@ -7,6 +7,8 @@ from msgspec import Struct
 from covey.errors import Failure
 
 FinishReason = Literal["stop", "length", "tool_calls"]
+# For each slice of a request's steps, in microseconds: start, end, and each rank's queueing, computing and sending.
+Trace = list[list[int]]
 
 
 class Content(Struct, frozen=True, tag=True, array_like=True):
@@ -74,6 +76,7 @@ class Finished(Struct, frozen=True, tag=True):
     reasoning_tokens: int = 0
     stop_string: str | None = None
     scores: list[Score] = []
+    trace: Trace = []
 
     @property
     def prompt_rate(self) -> float:

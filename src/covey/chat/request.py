@@ -66,6 +66,7 @@ class ChatRequest(Struct, frozen=True, kw_only=True, tag=True):
     stop: tuple[str, ...] = ()
     template_options: dict[str, Any] = {}
     uses_prefix_cache: bool = True
+    is_traced: bool = True
     speculates: bool = True
     ignores_end: bool = False  # never choose a token that ends the reply
 

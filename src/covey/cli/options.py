@@ -25,6 +25,7 @@ Host = Annotated[str | None, _option("API", "The API's address. Default: 127.0.0
 Port = Annotated[int | None, _option("API", "The API's port. Default: 52415.", "PORT")]
 ApiKey = Annotated[str | None, _option("API", "The key that clients must send.", "KEY")]
 NoAuth = Annotated[bool, _switch("API", "--no-auth", "Allow --host without --api-key.")]
+NoTraces = Annotated[bool, _switch("API", "--no-traces", "Do not record where requests spend their time.")]
 AllowOrigin = Annotated[list[str] | None, _option("API", "A web origin that may call the API. Repeatable.", "URL")]
 
 ClusterKey = Annotated[str | None, _option("Cluster", "Default: the one saved by `covey key` or `covey join`.", "KEY")]

@@ -33,6 +33,7 @@ def serve(
     port: options.Port = None,
     api_key: options.ApiKey = None,
     no_auth: options.NoAuth = False,
+    no_traces: options.NoTraces = False,
     allow_origin: options.AllowOrigin = None,
     cluster_key: options.ClusterKey = None,
     mesh_host: options.MeshHost = None,

@@ -32,7 +32,10 @@ def changes(before: ClusterState, after: ClusterState) -> Iterator[tuple[str, di
         last, names = before.instances.get(key), {"instance_id": key, "model_id": instance.card.model_id}
         if last is None or last.lead.runner_id != instance.lead.runner_id:
             nodes = [each.node_id for each in instance.assignments]
-            yield "InstanceMoved" if last else "InstanceCreated", {**names, "node_ids": nodes}
+            yield (
+                "InstanceMoved" if last else "InstanceCreated",
+                {**names, "node_ids": nodes, "node_names": [each.node_name for each in instance.assignments]},
+            )
         if instance.problem and not (last and last.problem):
             yield "InstanceWaiting", {**names, "reason": instance.problem}
     earlier = _statuses(before)

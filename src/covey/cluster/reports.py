@@ -105,10 +105,21 @@ class Usage(NamedTuple):
         return Usage(*map(sum, zip(self, other, strict=True)))
 
 
+class Load(Struct, frozen=True, array_like=True):
+    """Of a lead."""
+
+    waiting: int = 0
+    running: int = 0
+    kv_cells: int = 0
+    written_tokens: int = 0  # since it started
+
+
 class RunnerReport(Struct, frozen=True):
     status: RunnerStatus = RunnerIdle()
     peak_memory: int = 0
     port: int | None = None  # where runners of higher rank reach it
+    load: Load = Load()
+    tokens_per_second: float = 0.0  # of all streams together, lately
     nonce: str = ""  # of its assignment
 
 

@@ -76,6 +76,7 @@ class Settings(BaseModel):
     port: _Port = 52415
     api_key: str | None = Field(None, repr=False, pattern=r"^[!-~]+$")
     no_auth: bool = False
+    no_traces: bool = False
     allow_origin: list[str] = []
     cluster_key: Annotated[str, AfterValidator(check_cluster_key)] | None = Field(None, repr=False)
     mesh_host: str | None = None

@@ -42,6 +42,7 @@ def new_id() -> str:
 class Coordinator:
     def __init__(self, mesh: Mesh, view: ClusterView, idle_seconds: float) -> None:
         self._view, self._reconciler = view, Reconciler(new_id, idle_seconds)
+        self.repairs = 0
         self._deciding = asyncio.Lock()
         loop = asyncio.get_running_loop()
         mesh.serve(
@@ -64,6 +65,9 @@ class Coordinator:
                     changes = await asyncio.to_thread(self._reconciler.decide, state, now)
                     # Written on top of what was decided on, so that a deletion in the meantime still wins.
                     self._write(changes, state.records)
+                    for key, new, _ in changes:
+                        old = state.instances[key]
+                        self.repairs += bool(new and new.lead.runner_id != old.lead.runner_id and state.failure(old))
                 else:
                     self._reconciler.observe(state, now)
 

@@ -7,6 +7,7 @@ takes its place, under a new ticket, so that nothing late from the old one count
 import asyncio
 import contextlib
 import logging
+import re
 import time
 import uuid
 from collections.abc import Callable, Iterator
@@ -15,7 +16,7 @@ from functools import partial
 from covey.chat.reply import Accepted, Finished, Lost, ReplyEvent, Text
 from covey.chat.request import Request
 from covey.cluster.instances import Instance, InstanceId
-from covey.cluster.reports import Usage
+from covey.control.ledger import Ledger
 from covey.control.placer import Placer
 from covey.control.routes import FAMILIARITY, Check, ForRunner, Opening, Routes, marks_of
 from covey.control.view import ClusterView
@@ -31,6 +32,11 @@ _log = logging.getLogger(__name__)
 RequestBuilder = Callable[[ModelCard], Request]
 
 
+def bare_id(reply_id: str) -> str:
+    """Without the prefix that its dialect gave it."""
+    return re.split("[-_]", reply_id)[-1]
+
+
 class Reply:
     def __init__(self, emit: Callable[[ReplyEvent], None]) -> None:
         self.id, self.emit = uuid.uuid4().hex, emit
@@ -38,7 +44,7 @@ class Reply:
         self.tokens: list[int] = []
         self.was_accepted = self.is_complete = self.is_lost = False
         self.crashes: set[str] = set()  # by lead runner
-        self.seconds_broken = 0.0
+        self.seconds_broken, self.spoke_at = 0.0, time.monotonic()
 
     def take(self, event: ReplyEvent | Lost) -> None:
         if isinstance(event, Lost) or (isinstance(event, Text | Finished) and event.start != len(self.tokens)):
@@ -52,7 +58,10 @@ class Reply:
 
 
 class Replies:
-    def __init__(self, view: ClusterView, placer: Placer, routes: Routes, repair_seconds: float) -> None:
+    def __init__(
+        self, view: ClusterView, placer: Placer, routes: Routes, ledger: Ledger, repair_seconds: float
+    ) -> None:
+        self._ledger = ledger
         self._view, self._placer, self._routes, self._repair_seconds = view, placer, routes, repair_seconds
         self._by_ticket: dict[Ticket, Reply] = {}
         self.in_progress: set[Reply] = set()
@@ -81,7 +90,7 @@ class Replies:
 
     def cancel(self, reply_id: str) -> None:
         """Its client gets a last event, as if the reply had failed."""
-        reply = next((each for each in self.in_progress if each.id == reply_id and not each.is_complete), None)
+        reply = next((each for each in self.in_progress if each.id == bare_id(reply_id) and not each.is_complete), None)
         if reply is None:
             raise CoveyError("That request has finished, or was made through another node.", Fault.NOT_FOUND)
         reply.emit(Failure(Fault.CANCELLED, "The request was cancelled."))
@@ -93,16 +102,22 @@ class Replies:
     def _receive(self, events: list[Event]) -> None:
         for ticket, event in events:
             if (reply := self._by_ticket.get(ticket)) and not reply.is_complete:
+                known = len(reply.tokens)
                 reply.take(event)
-                if isinstance(event, Finished) and reply.is_complete and reply.instance and event.prompt_seconds:
-                    self._count(reply.instance.card.model_id, event)
+                if reply.instance and not reply.is_lost:
+                    self._count(reply, reply.instance, event, known)
 
-    def _count(self, model_id: str, end: Finished) -> None:
-        usage, more = (
-            self._view.own.usage,
-            Usage(1, end.prompt_tokens, end.cached_tokens, end.completion_tokens, end.reasoning_tokens),
-        )
-        self._view.report(usage=usage | {model_id: usage.get(model_id, Usage()).plus(more)}, quietly=True)
+    def _count(self, reply: Reply, instance: Instance, event: ReplyEvent | Lost, known_tokens: int) -> None:
+        if isinstance(event, Text | Finished):
+            tokens, now = (
+                len(event.tokens) if isinstance(event, Text) else event.completion_tokens - known_tokens,
+                time.monotonic(),
+            )
+            if tokens:
+                self._ledger.text_arrived(instance, now - reply.spoke_at, tokens, is_first=not known_tokens)
+            reply.spoke_at = now
+        if isinstance(event, Finished) and event.prompt_seconds:  # counting a prompt's tokens is no use of them
+            self._ledger.finished(reply.id, instance, event)
 
     async def _escort(self, reply: Reply, model_id: str, build: RequestBuilder, wanted: InstanceId | None) -> None:
         try:

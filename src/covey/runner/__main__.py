@@ -80,7 +80,9 @@ def _serve_tensors(start: Start, channel: Channel, links: Links) -> NoReturn:
         tensor.assist(Stepper(stage), group, channel)
     inbox = queue.SimpleQueue[Any]()
     ranks = tensor.TensorLead(stage, group, shard, instance.card.vocabulary, instance.capacity.outputs)
-    Lead(_scheduler(start, stage, tuning, 1, channel, inbox), ranks.run, 1, channel, inbox, inbox.put).run()
+    Lead(
+        _scheduler(start, stage, tuning, 1, channel, inbox), ranks.run, 1, channel, inbox, inbox.put, ranks.spent
+    ).run()
 
 
 def _serve_embeddings(start: Start, channel: Channel) -> NoReturn:

@@ -8,7 +8,7 @@ import threading
 
 import msgspec
 
-from covey.cluster.reports import RunnerReady, RunnerRunning, RunnerStatus
+from covey.cluster.reports import Load, RunnerReady, RunnerRunning, RunnerStatus
 from covey.hardware.host import peak_memory
 from covey.runner.protocol import HEARTBEAT_SECONDS, LENGTH_BYTES, FromRunner, Heartbeat, StatusChanged, ToRunner, frame
 
@@ -18,13 +18,14 @@ class Channel:
         self._socket = socket.socket(fileno=descriptor)
         self._sending = threading.Lock()
         self._status: RunnerStatus | None = None
+        self.load = Load()  # goes out with each heartbeat
         self.commands = queue.SimpleQueue[ToRunner]()
         threading.Thread(target=self._read, daemon=True).start()
         threading.Thread(target=self._beat, daemon=True).start()
 
     def _beat(self) -> None:
         while True:
-            self.send(Heartbeat())
+            self.send(Heartbeat(self.load))
             select.select([], [], [], HEARTBEAT_SECONDS)  # unlike sleep, it names no moment on any clock
 
     def _read(self) -> None:

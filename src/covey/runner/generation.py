@@ -17,6 +17,7 @@ from covey.runner.protocol import Ticket
 from covey.runner.sampler import Sampler
 from covey.runner.scores import score
 from covey.runner.speculation import Lookup
+from covey.runner.tracing import Tracer
 
 
 class Generation:
@@ -36,6 +37,7 @@ class Generation:
         self.prompt_length = len(prompt)
         self.length_limit = min(context, len(prompt) + (context if request.max_tokens is None else request.max_tokens))
         self.lookup = Lookup(self.tokens) if request.speculates else None
+        self.tracer = Tracer() if request.is_traced else None
         self.is_over = False
         self.guessed_tokens = self.accepted_guesses = self._cached_tokens = 0
         self._stop_tokens = tokenizer.format.stop_tokens
@@ -150,4 +152,5 @@ class Generation:
             reasoning_tokens=self._reasoning_tokens,
             stop_string=self._stops.found,
             scores=self._scores,
+            trace=self.tracer.finish() if self.tracer else [],
         )

@@ -3,7 +3,7 @@
 import queue
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NoReturn
 
 import numpy as np
@@ -19,6 +19,16 @@ from covey.runner.scheduler import Batch, Scheduler
 from covey.runner.steps import Step
 
 Inbox = queue.SimpleQueue[Frame | Generation | Cancel]
+_LOAD_SECONDS = 0.1
+
+
+def _stages_spent(frame: Frame, sent_at: float, taken_at: float, done_at: float) -> list[float]:
+    """What no stage accounts for was spent on the links, which are taken to share it evenly."""
+    if not frame.spent:
+        return [taken_at - sent_at, done_at - taken_at, 0.0]
+    each_link = max(0.0, frame.arrived_at - sent_at - sum(map(sum, frame.spent))) / (len(frame.spent) + 1)
+    stages = (*frame.spent, (taken_at - frame.arrived_at, done_at - taken_at))
+    return [seconds for stage in stages for seconds in (*stage, each_link)]
 
 
 class Lead:
@@ -30,13 +40,18 @@ class Lead:
         channel: Channel,
         inbox: Inbox,
         to_first_stage: Callable[[Frame], None],
+        ranks_spent: Sequence[float] = (),
     ) -> None:
-        """Each frame sent to the first stage comes back through `inbox`, as input for `compute`."""
+        """Each frame sent to the first stage comes back through `inbox`, as input for `compute`.
+
+        In a tensor split, `compute` leaves each rank's times in `ranks_spent`.
+        """
+        self._ranks_spent, self._reported_at = ranks_spent, 0.0
         self._scheduler, self._compute = scheduler, compute
         self._channel, self._inbox, self._to_first_stage = channel, inbox, to_first_stage
         # One spare batch covers the time that the others spend on the network.
         self._depth = 1 if stages == 1 else stages + 1
-        self._in_flight = deque[tuple[Batch, float | None]]()  # with its start, if nothing was ahead of it
+        self._in_flight = deque[tuple[Batch, float, bool]]()  # with its start, and whether nothing was ahead of it
         self._arrived = deque[Frame]()
         self._is_resting = True
 
@@ -69,19 +84,27 @@ class Lead:
             self._send(self._scheduler.rest())
 
     def _send(self, batch: Batch) -> None:
-        self._in_flight.append((batch, None if self._in_flight else time.perf_counter()))
+        self._in_flight.append((batch, time.perf_counter(), not self._in_flight))
         self._to_first_stage(Frame(batch.step, np.array(batch.tokens, np.int32).tobytes(), are_tokens=True))
 
-    def _finish(self, batch: Batch, started: float | None, frame: Frame) -> None:
+    def _finish(self, batch: Batch, started: float, was_alone: bool, frame: Frame) -> None:
         if frame.step.spans != batch.step.spans:
             raise CoveyError("A batch was lost between two stages.", Fault.UNAVAILABLE)
+        taken_at = time.perf_counter()
         logits = self._compute(batch.step, frame.array())
-        if started and len(logits) == len(batch.tokens) > 0:
-            self._scheduler.pace.observe(len(logits), time.perf_counter() - started)
+        now = time.perf_counter()
+        if was_alone and len(logits) == len(batch.tokens) > 0:
+            self._scheduler.pace.observe(len(logits), now - started)
+        timing = (started, now, *(self._ranks_spent or _stages_spent(frame, started, taken_at, now)))
+        for entry in batch.entries:
+            if tracer := entry.seat.generation.tracer:
+                tracer.add(timing)
         events = self._scheduler.record(batch, logits)
         if self._depth > 1:
             self._fill_pipeline()  # the first stage can work while the text goes out
         if events:
             self._channel.send(Events(events))
+        if now > self._reported_at + _LOAD_SECONDS or not batch.step.spans:
+            self._channel.load, self._reported_at = self._scheduler.load(), now
         if not batch.step.spans and self._is_resting:
             self._channel.report_busy(False)

@@ -40,15 +40,21 @@ class WireGroup:
     def __init__(self, rank: int, by_rank: dict[int, Wire]) -> None:
         self.rank, self.size = rank, len(by_rank) + 1
         self._by_rank, self._all = by_rank, list(by_rank.values())
+        self.sending_seconds = self.waiting_seconds = 0.0
 
     def broadcast(self, data: bytes) -> None:
+        started = time.perf_counter()
         wires.send(data, self._all, self._all)
+        self.sending_seconds += time.perf_counter() - started
 
     def send_to_lead(self, data: bytes) -> None:
         wires.send(data, [self._by_rank[self.size - 1]], self._all)
 
     def receive(self, rank: int) -> bytearray:
-        return self._by_rank[rank].receive(_SPIN_SECONDS)
+        started = time.perf_counter()
+        data = self._by_rank[rank].receive(_SPIN_SECONDS)
+        self.waiting_seconds += time.perf_counter() - started
+        return data
 
 
 class Links:

@@ -19,10 +19,12 @@ _SPIN_SECONDS = 0.003
 _Item = TypeVar("_Item")
 
 
-class Frame(Struct, frozen=True, array_like=True):
+class Frame(Struct, array_like=True):
     step: Step
     rows: bytes
     are_tokens: bool = False  # otherwise hidden states
+    spent: list[tuple[float, float]] = []  # by each stage so far: seconds queued, and computing
+    arrived_at: float = 0.0  # on the clock of the runner that has it
 
     def array(self) -> Rows:
         if self.are_tokens or not self.rows:
@@ -30,7 +32,13 @@ class Frame(Struct, frozen=True, array_like=True):
         return np.frombuffer(self.rows, np.float32).reshape(sum(span.rows for span in self.step.spans), -1)
 
 
-decode_frame = msgspec.msgpack.Decoder(Frame).decode
+_decode = msgspec.msgpack.Decoder(Frame).decode
+
+
+def decode_frame(data: bytes | bytearray) -> Frame:
+    frame = _decode(data)
+    frame.arrived_at = time.perf_counter()
+    return frame
 
 
 def take(inbox: queue.SimpleQueue[_Item]) -> _Item:
@@ -48,4 +56,8 @@ def follow(
     while True:
         frame = take(inbox)
         channel.report_busy(bool(frame.step.spans))
-        onward(Frame(frame.step, stepper.run(frame.step, frame.array()).tobytes()))
+        started = time.perf_counter()
+        rows = stepper.run(frame.step, frame.array()).tobytes()
+        onward(
+            Frame(frame.step, rows, spent=[*frame.spent, (started - frame.arrived_at, time.perf_counter() - started)])
+        )

@@ -8,7 +8,7 @@ from msgspec import Struct
 from covey.chat.reply import Lost, ReplyEvent
 from covey.chat.request import Request
 from covey.cluster.instances import Assignment, Instance, NodeId
-from covey.cluster.reports import RunnerStatus
+from covey.cluster.reports import Load, RunnerStatus
 from covey.mesh.config import Credentials
 from covey.models.capacity import TuningGoal
 
@@ -58,7 +58,8 @@ class StatusChanged(Struct, frozen=True, tag=True):
     peak_memory: int
 
 
-class Heartbeat(Struct, frozen=True, tag=True): ...
+class Heartbeat(Struct, frozen=True, tag=True):
+    load: Load
 
 
 class Listening(Struct, frozen=True, tag=True):

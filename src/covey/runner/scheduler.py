@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from covey.chat.reply import Accepted, PromptProgress
+from covey.cluster.reports import Load
 from covey.engines.stage import Span, Tuning
 from covey.errors import Failure, Fault
 from covey.models.capacity import MAX_GUESSES, Capacity
@@ -74,12 +75,15 @@ class Scheduler:
         self._seats: list[Seat] = []  # oldest first
         self._may_admit = False
         self._shortest_goes_next = False
-        self._in_flight = 0
+        self._in_flight = self._written = 0
         self._must_drain = False
 
     @property
     def is_idle(self) -> bool:
         return not self._waiting and not self._seats
+
+    def load(self) -> Load:
+        return Load(len(self._waiting), len(self._seats), self.cache.used_cells, self._written)
 
     def submit(self, generation: Generation) -> list[Event]:
         ticket = generation.ticket
@@ -143,6 +147,7 @@ class Scheduler:
             right += 1
             generation.accepted_guesses += 1
             events += generation.advance(logits[right])
+        self._written += 1 + right
         self.cache.settle_guesses(seat.slot, guesses[:right])
         if entry.guesser and guesses:
             entry.guesser.score(len(guesses), right)

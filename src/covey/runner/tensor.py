@@ -1,6 +1,8 @@
 """The ranks of a tensor split. All of them run every step at once, and meet at each partial sum."""
 
 import math
+import struct
+import time
 from collections.abc import Iterator
 from typing import NoReturn, Protocol
 
@@ -18,6 +20,7 @@ from covey.runner.steps import Step, Stepper
 # Sums of a prompt's size are limited by bandwidth, and travel at half the width. Gemma's would overflow float16.
 BFLOAT16_FROM_VALUES = 1 << 16
 _BLOCK_VALUES = 1 << 16
+_SPENT = struct.Struct("<ff")  # seconds computing and sending, which go before a rank's logits
 
 
 class Group(Protocol):
@@ -25,6 +28,8 @@ class Group(Protocol):
 
     rank: int
     size: int
+    sending_seconds: float
+    waiting_seconds: float
 
     def broadcast(self, data: bytes) -> None: ...
 
@@ -73,7 +78,7 @@ def pack_logits(logits: NDArray[np.float32], margin: float) -> bytes:
     return logits.tobytes()
 
 
-def unpack_logits(data: bytes | bytearray, logits: NDArray[np.float32]) -> None:
+def unpack_logits(data: bytes | memoryview, logits: NDArray[np.float32]) -> None:
     if len(data) == 4 * logits.size:
         logits[:] = np.frombuffer(data, np.float32).reshape(logits.shape)
         return
@@ -82,24 +87,39 @@ def unpack_logits(data: bytes | bytearray, logits: NDArray[np.float32]) -> None:
     logits[np.divmod(places, logits.shape[1])] = values.view(np.float32)
 
 
+def _start_timing(group: Group) -> float:
+    group.sending_seconds = group.waiting_seconds = 0.0
+    return time.perf_counter()
+
+
+def _spent_since(group: Group, started: float) -> tuple[float, float]:
+    return time.perf_counter() - started - group.sending_seconds - group.waiting_seconds, group.sending_seconds
+
+
 class TensorLead:
     """Runs a step on all ranks, and joins their logits."""
 
     def __init__(self, stage: Stage, group: Group, shard: Shard, vocabulary: int, outputs: int) -> None:
         self._stage, self._stepper, self._group = stage, Stepper(stage), group
         self._logits = np.empty((outputs, vocabulary), np.float32)
+        self.spent = [0.0] * 3 * group.size  # on the last step, for traces
         shards = [msgspec.structs.replace(shard, rank=rank) for rank in range(group.size)]
         self._columns = [slice(*vocabulary_range(vocabulary, each)) for each in shards]
 
     def run(self, step: Step, tokens: Rows) -> NDArray[np.float32]:
+        started = _start_timing(self._group)
         rows = self._stage.embed(tokens) if step.spans else tokens
         self._group.broadcast(msgspec.msgpack.encode(Frame(step, rows.tobytes())))
         own = self._stepper.run(step, rows)
         logits = self._logits[: len(own)]
+        self.spent[-2:] = _spent_since(self._group, started)
         if len(own):
             logits[:, self._columns[-1]] = own
-            for rank, columns in enumerate(self._columns[:-1]):
-                unpack_logits(self._group.receive(rank), logits[:, columns])
+        for rank, columns in enumerate(self._columns[:-1]):
+            message = self._group.receive(rank)
+            self.spent[3 * rank + 1 : 3 * rank + 3] = _SPENT.unpack_from(message)
+            if len(own):
+                unpack_logits(memoryview(message)[_SPENT.size :], logits[:, columns])
         return logits
 
 
@@ -107,9 +127,10 @@ def run_next_step(stepper: Stepper, group: Group, channel: Channel | None = None
     frame = decode_frame(group.receive(group.size - 1))
     if channel:
         channel.report_busy(bool(frame.step.spans))
+    started = _start_timing(group)
     logits = stepper.run(frame.step, frame.array())
-    if len(logits):
-        group.send_to_lead(pack_logits(logits, frame.step.margin))
+    packed = pack_logits(logits, frame.step.margin) if len(logits) else b""
+    group.send_to_lead(_SPENT.pack(*_spent_since(group, started)) + packed)
 
 
 def assist(stepper: Stepper, group: Group, channel: Channel) -> NoReturn:

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 import os
+import time
 from collections import defaultdict, deque
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -26,6 +27,7 @@ from covey.runner.protocol import (
     Cancel,
     Event,
     Events,
+    Heartbeat,
     Listening,
     Start,
     StatusChanged,
@@ -168,7 +170,7 @@ class Supervisor:
             preparing.cancel()
 
     async def _listen(self, process: RunnerProcess) -> reports.RunnerFailed:
-        reported = None
+        reported, beats = None, deque[tuple[float, int]](maxlen=3)
         while message := await process.receive():
             # Loading a library or a tokenizer can keep a healthy runner silent.
             self._silent_beats = 0 if self._is_serving else -_STARTING_BEATS
@@ -180,6 +182,12 @@ class Supervisor:
                 case StatusChanged(status, peak_memory):
                     self._is_serving = isinstance(status, reports.RunnerReady | reports.RunnerRunning)
                     self._update(status=status, peak_memory=peak_memory)
+                case Heartbeat(load):
+                    beats.append((time.monotonic(), load.written_tokens))
+                    seconds, tokens = (last - first for first, last in zip(beats[0], beats[-1], strict=True))
+                    shown, rate = self._view.state.runner(self._assignment), tokens / seconds if seconds else 0.0
+                    if (shown.load, shown.tokens_per_second) != (load, rate):
+                        self._update(load=load, tokens_per_second=rate)
                 case Listening(port):
                     self._update(port=port)
         return await process.post_mortem(self._assignment.node_name, reported)

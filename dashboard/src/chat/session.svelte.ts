@@ -1,0 +1,126 @@
+// The open conversation. It outlives the view, so a reply goes on while the user looks at the cluster.
+
+import { attempt, batchesOf, explain, send } from "../lib/api.svelte";
+import { FORMAT, loadAll, newId, remove, save, textOf, type Conversation, type Message } from "./conversations";
+
+const DRAW_MS = 50;
+const SAVE_MS = 2000;
+
+function requestFor({ model, messages, settings: { system, logprobs, ...sampling } }: Conversation) {
+  const turns = messages
+    .filter((message) => textOf(message) || message.role === "user")
+    .map((message) => ({ role: message.role, content: message.content, reasoning_content: message.reasoning }));
+  const scores = logprobs ? { logprobs, top_logprobs: 5 } : {};
+  return {
+    ...sampling,
+    ...scores,
+    model,
+    stream: true,
+    messages: [...(system ? [{ role: "system", content: system }] : []), ...turns],
+  };
+}
+
+class Session {
+  all = $state.raw<Conversation[]>([]);
+  id = $state(newId());
+  model = $state("");
+  settings = $state<Conversation["settings"]>({});
+  // Replaced and never changed, so a long chat costs nothing while its last reply grows.
+  messages = $state.raw<Message[]>([]);
+  /** How much of the prompt is read, until the first token. */
+  progress = $state<number | null>(null);
+  #reply = $state.raw<AbortController | null>(null);
+  #finished: Promise<void> = Promise.resolve();
+
+  get isReplying() {
+    return this.#reply !== null;
+  }
+
+  async restore() {
+    this.all = await loadAll();
+    const last = this.all.find((each) => each.id === localStorage.getItem("covey.conversation"));
+    if (last) await this.open(last);
+  }
+
+  async open(conversation?: Conversation) {
+    await this.stop();
+    const current = this.all.find((each) => each.id === conversation?.id);
+    [this.id, this.messages] = [current?.id ?? newId(), current?.messages ?? []];
+    if (current) [this.model, this.settings] = [current.model, structuredClone(current.settings)];
+    localStorage.setItem("covey.conversation", this.id);
+  }
+
+  async delete(id: string) {
+    if (id === this.id) await this.open();
+    await remove(id);
+    this.all = this.all.filter((each) => each.id !== id);
+  }
+
+  async stop() {
+    this.#reply?.abort();
+    await this.#finished;
+  }
+
+  /** Keeps so many messages, adds the user's if there is one, and asks for a reply. */
+  ask(keeping: number, text?: string) {
+    const said: Message[] = text === undefined ? [] : [{ role: "user", content: [{ type: "text", text }] }];
+    this.messages = [...this.messages.slice(0, keeping), ...said];
+    localStorage.setItem("covey.conversation", this.id);
+    this.#finished = this.#answer((this.#reply = new AbortController()).signal);
+  }
+
+  #snapshot(): Conversation {
+    const { id, model, messages } = this;
+    return { format: FORMAT, id, changedAt: Date.now(), model, settings: $state.snapshot(this.settings), messages };
+  }
+
+  #save() {
+    const conversation = this.#snapshot();
+    this.all = [conversation, ...this.all.filter((each) => each.id !== conversation.id)];
+    return attempt(() => save(conversation));
+  }
+
+  async #answer(signal: AbortSignal) {
+    const [earlier, body, started] = [this.messages, requestFor(this.#snapshot()), performance.now()];
+    const reply: Message = { role: "assistant", content: [], model: this.model };
+    let [text, isNew, isWhole] = ["", true, false];
+    const draw = () => {
+      if (isNew) this.messages = [...earlier, { ...reply, content: [{ type: "text", text }] }];
+      isNew = false;
+    };
+    const timers = [setInterval(draw, DRAW_MS), setInterval(() => this.#save(), SAVE_MS)];
+    const take = (event: string) => {
+      const value = event.includes("{") ? JSON.parse(event.slice(event.indexOf("{"))) : {};
+      if (value.error) throw new Error(value.error.message);
+      if (value.PrefillProgressChunk)
+        this.progress = value.PrefillProgressChunk.processed_tokens / value.PrefillProgressChunk.total_tokens;
+      if (value.generation_tokens)
+        [reply.tokensPerSecond, reply.tokens, isWhole] = [value.generation_tps, value.generation_tokens, true];
+      const choice = value.choices?.[0];
+      if (choice?.delta.role) this.progress = 0;
+      if (choice?.delta.content || choice?.delta.reasoning_content)
+        reply.firstTokenSeconds ??= (performance.now() - started) / 1000;
+      if (choice?.delta.reasoning_content) reply.reasoning = (reply.reasoning ?? "") + choice.delta.reasoning_content;
+      if (choice?.logprobs) (reply.scores ??= []).push(...choice.logprobs.content);
+      if (choice?.finish_reason) reply.taskId = value.id.replace("chatcmpl-", "");
+      if (choice?.finish_reason === "length") reply.ending = "length";
+      [text, isNew] = [text + (choice?.delta.content ?? ""), true];
+    };
+    draw();
+    this.#save();
+    try {
+      for await (const batch of batchesOf(await send("POST", "/v1/chat/completions", body, signal)))
+        batch.forEach(take);
+      if (!isWhole) throw new Error("The reply ended early.");
+    } catch (error) {
+      Object.assign(reply, signal.aborted ? { ending: "stopped" } : { error: explain(error) });
+    }
+    timers.forEach(clearInterval);
+    isNew = true;
+    draw();
+    await this.#save();
+    [this.#reply, this.progress] = [null, null];
+  }
+}
+
+export const session = new Session();

@@ -1,0 +1,106 @@
+// The cluster's state, as the node pushes it.
+
+import { batchesOf, send } from "./api.svelte";
+import { untag, type Happening, type Instance, type State, type Tagged } from "./shapes";
+
+const SILENCE_MS = 10_000;
+const RETRY_MS = 1500;
+const MOURNING_MS = 120_000;
+const MOST_EVENTS = 200;
+
+class Cluster {
+  state = $state.raw<State | null>(null);
+  events = $state.raw<Tagged<Happening>[]>([]);
+  departed = $state.raw<{ id: string; name: string; at: number }[]>([]);
+  ownId = $state("");
+  isLost = $state(false);
+  instances = $derived(Object.values(this.state?.instances ?? {}).map((tagged) => untag(tagged)[1]));
+  #met: string[] = [];
+
+  nameOf(nodeId: string): string {
+    return this.state?.nodeIdentities[nodeId]?.friendlyName ?? "a node that left";
+  }
+
+  /** A node keeps its colour while others come and go. */
+  colourOf(nodeId: string): string {
+    return `var(--series-${Math.max(0, this.#met.indexOf(nodeId)) % 6})`;
+  }
+
+  async watch(): Promise<never> {
+    for (;;) {
+      await this.#follow().catch(() => {});
+      this.isLost = true;
+      await new Promise((resume) => setTimeout(resume, RETRY_MS));
+    }
+  }
+
+  async #follow() {
+    const connection = new AbortController();
+    const watchdog = () => setTimeout(() => connection.abort(), SILENCE_MS);
+    let timer = watchdog();
+    let events: Tagged<Happening>[] = []; // a new connection starts with the node's own history
+    for await (const batch of batchesOf(await send("GET", "/v1/watch", undefined, connection.signal))) {
+      clearTimeout(timer);
+      timer = watchdog();
+      for (const text of batch) {
+        const update = JSON.parse(text.slice("data: ".length));
+        events = update.events.length ? [...events, ...update.events].slice(-MOST_EVENTS) : events;
+        this.#take(update.state);
+        [this.ownId, this.events, this.isLost] = [update.nodeId, events, false];
+      }
+    }
+  }
+
+  #take(state: State) {
+    const present = state.topology.nodes;
+    const left = (this.state?.topology.nodes ?? []).map((id) => ({ id, name: this.nameOf(id), at: Date.now() }));
+    this.departed = [...this.departed, ...left].filter(
+      ({ id, at }) => !present.includes(id) && Date.now() - at < MOURNING_MS,
+    );
+    const byName = (id: string) => state.nodeIdentities[id].friendlyName;
+    this.#met.push(
+      ...present.filter((id) => !this.#met.includes(id)).sort((a, b) => byName(a).localeCompare(byName(b))),
+    );
+    this.state = state;
+  }
+}
+
+export const cluster = new Cluster();
+
+export function partsOf(instance: Instance) {
+  const { nodeToRunner, runnerToShard } = instance.shardAssignments;
+  return Object.entries(nodeToRunner)
+    .map(([nodeId, runnerId]) => {
+      const [, shard] = untag(runnerToShard[runnerId]);
+      const shares = shard.shares?.reduce((sum, each) => sum + each);
+      const fraction = shares ? shard.share! / shares : (shard.endLayer - shard.startLayer) / shard.nLayers;
+      const holds = shares
+        ? `${Math.round(100 * fraction)}% of every layer`
+        : `layers ${shard.startLayer}–${shard.endLayer - 1}`;
+      const [name, memory] = [instance.nodeNames[nodeId], instance.memoryByNode[nodeId].inBytes];
+      return { nodeId, runnerId, shard, fraction, holds, name, memory };
+    })
+    .sort((a, b) => a.shard.deviceRank - b.shard.deviceRank);
+}
+
+export function conditionOf(instance: Instance, state: State): { word: string; tone: string; reason?: string } {
+  const runners = partsOf(instance).map((part) => untag(state.runners[part.runnerId]));
+  const failure = runners.find(([kind]) => kind === "RunnerFailed")?.[1].errorMessage;
+  if (failure) {
+    const reason = [failure, instance.problem].join(" ");
+    if (instance.isAbandoned || instance.problem)
+      return { word: instance.problem ? "waiting" : "failed", tone: "bad", reason };
+    return { word: "repairing", tone: "warn", reason };
+  }
+  if (runners.some(([kind]) => kind === "RunnerIdle")) return { word: "fetching", tone: "warn" };
+  if (runners.some(([kind]) => kind !== "RunnerReady" && kind !== "RunnerRunning"))
+    return { word: "loading", tone: "warn" };
+  const reason = instance.isDegraded ? "It runs on what is left, until its nodes return." : undefined;
+  return { word: instance.isMoving ? "moving" : instance.openRequests ? "working" : "ready", tone: "good", reason };
+}
+
+/** What a node has given to instances, and the most that it can give. */
+export function memoryOf(nodeId: string, state: State): [number, number] {
+  const given = cluster.instances.reduce((sum, instance) => sum + (instance.memoryByNode[nodeId]?.inBytes ?? 0), 0);
+  return [given, state.nodeOffers[nodeId].isWorker ? state.nodeOffers[nodeId].ramBudget.inBytes : 0];
+}

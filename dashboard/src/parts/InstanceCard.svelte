@@ -1,0 +1,48 @@
+<script lang="ts">
+  import { attempt, call } from "../lib/api.svelte";
+  import { conditionOf, partsOf } from "../lib/cluster.svelte";
+  import { counted, rate } from "../lib/format";
+  import type { Instance, State } from "../lib/shapes";
+  import Layers from "./Layers.svelte";
+  import Meter from "./Meter.svelte";
+
+  let { instance, state }: { instance: Instance; state: State } = $props();
+  const modelId = $derived(instance.shardAssignments.modelId);
+  const condition = $derived(conditionOf(instance, state));
+  const parts = $derived(partsOf(instance));
+</script>
+
+<article class="card stack" aria-label="Instance of {modelId}">
+  <div>
+    <h3>{modelId}</h3>
+    <p class="row small muted">
+      <span class="badge {condition.tone}" role="status">{condition.word}</span>
+      {parts.length === 1
+        ? "whole, on one node"
+        : `${parts[0].shard.shares ? "tensor split" : "pipeline"} on ${parts.length} nodes`}
+    </p>
+  </div>
+  {#if condition.reason}<p class="notice small {condition.tone === 'bad' ? 'bad' : 'warn'}">{condition.reason}</p>{/if}
+  <Layers {instance} />
+  <Meter
+    label="KV cache"
+    note="{instance.kvCellsUsed.toLocaleString()} of {counted(instance.contextLength, 'token')}"
+    fraction={instance.kvCellsUsed / instance.contextLength}
+  />
+  <div class="row spread">
+    <p class="small muted">
+      {#if instance.openRequests}
+        {rate(instance.tokensPerSecond)} tokens/s for {counted(
+          instance.openRequests,
+          "request",
+        )}{instance.queuedRequests ? `, ${instance.queuedRequests} queued` : ""}
+      {:else}
+        About {rate(instance.predictedTokensPerSecond)} tokens/s
+      {/if}
+    </p>
+    <div class="row">
+      <a class="button" href="#/chat?model={encodeURIComponent(modelId)}">Chat</a>
+      <button onclick={() => attempt(() => call("DELETE", `/instance/${instance.instanceId}`))}>Unload</button>
+    </div>
+  </div>
+</article>

@@ -1,0 +1,25 @@
+<script lang="ts">
+  let { source, isBlock }: { source: string; isBlock: boolean } = $props();
+
+  // As MathML, which needs no fonts or styles of KaTeX's own.
+  function draw(element: HTMLElement) {
+    const [formula, displayMode] = [source, isBlock];
+    element.textContent = formula;
+    import("katex")
+      .then(({ default: katex }) =>
+        katex.render(formula, element, { output: "mathml", displayMode, strict: false, maxSize: 20 }),
+      )
+      .catch(() => (element.textContent = formula));
+  }
+</script>
+
+<span class={{ block: isBlock }} {@attach draw}></span>
+
+<style>
+  .block {
+    display: block;
+    margin: 0.6em 0;
+    overflow: auto hidden;
+    padding: 0.2em 0;
+  }
+</style>

@@ -1,0 +1,33 @@
+<script lang="ts">
+  import { call } from "../lib/api.svelte";
+  import { cluster } from "../lib/cluster.svelte";
+  import type { Model } from "../lib/shapes";
+
+  let { value = $bindable() }: { value: string } = $props();
+  let stored = $state.raw<string[]>([]);
+  call<{ data: Model[] }>("GET", "/models?status=downloaded").then(
+    ({ data }) =>
+      (stored = data.filter((model) => !model.capabilities?.includes("embedding")).map((model) => model.id)),
+    () => {}, // the loaded ones are still offered
+  );
+  const loaded = $derived(cluster.instances.map((each) => each.shardAssignments.modelId));
+  const choices = $derived([...new Set([...loaded, ...stored, value].filter(Boolean))]);
+  $effect(() => {
+    if (!value && choices.length) value = choices[0];
+  });
+</script>
+
+{#if choices.length}
+  <select aria-label="Model" bind:value>
+    {#each choices as id (id)}<option value={id}>{id}{loaded.includes(id) ? "" : " (not loaded)"}</option>{/each}
+  </select>
+{:else}
+  <a class="button" href="#/models">Choose a model</a>
+{/if}
+
+<style>
+  select {
+    text-overflow: ellipsis;
+    flex: 0 1 auto;
+  }
+</style>

@@ -1,0 +1,89 @@
+"""Counts what this node's API has served, for `/v1/usage`, `/metrics` and the traces."""
+
+from collections.abc import Callable, Iterator
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+
+from covey.chat.reply import Finished
+from covey.cluster.instances import Instance
+from covey.cluster.reports import Usage
+from covey.control.traces import Traces
+from covey.control.view import ClusterView
+
+_FIRST_TOKEN_SECONDS = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 180, 600)
+_GAP_SECONDS = (0.005, 0.01, 0.02, 0.035, 0.05, 0.075, 0.1, 0.2, 0.5, 1, 5, 30)
+_GAUGES = {
+    "waiting": ("covey_queue_depth", "Requests that wait for a seat"),
+    "running": ("covey_requests_running", "Requests that have a seat"),
+    "kv_cells": ("covey_kv_cells_used", "KV cells in use, by requests and by the prefix cache"),
+}
+
+
+class Ledger:
+    """Each figure is counted on one node only, so a sum over all nodes is the cluster's."""
+
+    def __init__(self, view: ClusterView, traces: Traces, count_repairs: Callable[[], int]) -> None:
+        self._view, self._traces, self._count_repairs = view, traces, count_repairs
+        self._registry = registry = CollectorRegistry()
+        self._first_token = Histogram(
+            "covey_time_to_first_token_seconds",
+            "From the request to its first text",
+            ["model"],
+            registry=registry,
+            buckets=_FIRST_TOKEN_SECONDS,
+        )
+        self._gaps = Histogram(
+            "covey_time_between_tokens_seconds",
+            "Between one token and the next",
+            ["model"],
+            registry=registry,
+            buckets=_GAP_SECONDS,
+        )
+        self._hits = Counter(
+            "covey_prefix_cache_hits", "Requests that reused part of a prompt", ["model"], registry=registry
+        )
+        self._failures = Counter(
+            "covey_failed_requests", "Requests that ended in an error", ["code"], registry=registry
+        )
+        registry.register(self)
+
+    def text_arrived(self, instance: Instance, seconds: float, tokens: int, is_first: bool) -> None:
+        histogram = (self._first_token if is_first else self._gaps).labels(instance.card.model_id)
+        for _ in range(1 if is_first else tokens):
+            histogram.observe(seconds if is_first else seconds / tokens)
+
+    def failed(self, code: str) -> None:
+        self._failures.labels(code).inc()
+
+    def finished(self, task_id: str, instance: Instance, end: Finished) -> None:
+        model_id, usage = instance.card.model_id, self._view.own.usage
+        more = Usage(1, end.prompt_tokens, end.cached_tokens, end.completion_tokens, end.reasoning_tokens)
+        self._view.report(usage=usage | {model_id: usage.get(model_id, Usage()).plus(more)}, quietly=True)
+        self._hits.labels(model_id).inc(end.cached_tokens > 0)
+        self._traces.keep(task_id, instance, end)
+
+    def collect(self) -> Iterator[Metric]:
+        state, labels = self._view.state, ["model", "instance_id"]
+        for field in Usage._fields:
+            counter = CounterMetricFamily(f"covey_{field}", f"Finished {field.replace('_', ' ')}", labels=["model"])
+            for model_id, usage in self._view.own.usage.items():
+                counter.add_metric([model_id], getattr(usage, field))
+            yield counter
+        led = [each for each in state.instances.values() if each.lead.node_id == self._view.node_id]
+        for field, (name, meaning) in _GAUGES.items():
+            gauge = GaugeMetricFamily(name, meaning, labels=labels)
+            for each in led:
+                gauge.add_metric([each.card.model_id, each.instance_id], getattr(state.runner(each.lead).load, field))
+            yield gauge
+        cells = GaugeMetricFamily("covey_kv_cells", "KV cells in all", labels=labels)
+        for each in led:
+            cells.add_metric([each.card.model_id, each.instance_id], each.capacity.context)
+        yield cells
+        yield CounterMetricFamily(
+            "covey_repairs", "Broken instances that this node placed again", self._count_repairs()
+        )
+        yield GaugeMetricFamily("covey_nodes", "Nodes that this one sees", len(state.nodes))
+
+    def exposition(self) -> bytes:
+        return generate_latest(self._registry)
