@@ -4,7 +4,7 @@ PROMPT ?= Why is the sky blue? Answer in two sentences.
 BIN := .venv/bin
 export PROMPT
 
-.PHONY: install run test lint bench soak
+.PHONY: install run test lint bench soak dashboard
 
 # BACKEND=cpu|cuda|rocm|vulkan|metal overrides the detected back end.
 install: $(BIN)/python
@@ -20,11 +20,15 @@ run: .venv/installed
 	$(BIN)/covey run $(MODEL) "$$PROMPT" --local-nodes 2 --temperature 0
 
 test: .venv/installed
-	$(BIN)/pytest -n 3 --dist loadfile
+	$(BIN)/pytest -n 3 --dist loadfile $(TEST_FLAGS)
 
 # ONLY=name,... repeats some of the sections. The others keep their last results.
 bench: .venv/installed
 	$(BIN)/python -m benchmarks $(if $(ONLY),--only $(ONLY))
+
+# Needs Node. The build is committed, so nothing else does.
+dashboard:
+	cd dashboard && npm ci --no-audit --no-fund && npm run check && npm run build
 
 soak: .venv/installed
 	$(BIN)/python -m tests.soak

@@ -7,9 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-import platformdirs
-
-from benchmarks.peers import build_peers
+from benchmarks.peers import FOLDER, build_peers
 from benchmarks.report import write_report
 from benchmarks.sections import SECTIONS
 from benchmarks.servers import Arena, Host, two_cores
@@ -23,7 +21,7 @@ RESULTS = Path(__file__).with_name("results.json")
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--only", default=",".join(SECTIONS), help=f"some of {','.join(SECTIONS)}; or report")
-    parser.add_argument("--folder", type=Path, default=platformdirs.user_cache_path("covey") / "bench")
+    parser.add_argument("--folder", type=Path, default=FOLDER)
     parser.add_argument("--in-namespace", action="store_true", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     names, folder = [name for name in arguments.only.split(",") if name != "report"], arguments.folder

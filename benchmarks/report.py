@@ -44,6 +44,13 @@ def _targets(results: Results) -> str:
         ("Two nodes against the better RPC mode, eight streams, 10 ms", far[f"{STREAMS}, 10 ms"], _SPLIT, _RPC, 1.4),
         ("Speculation, editing", reuse["editing"], ["with"], ["without"], 1.6),
         ("Speculation, free writing", reuse["free writing"], ["with"], ["without"], 0.97),
+        (
+            "With a JSON schema against without",
+            results["features"]["tokens a second"],
+            ["with a schema"],
+            ["without"],
+            0.9,
+        ),
     ]
     at_most = [
         (
@@ -112,6 +119,7 @@ def write_report(results: Results, docs: Path) -> None:
         "On loopback, in tokens a second": f"![Medians and ranges](performance.svg)\n\n{_table(results['loopback'])}",
         "With link delay, in tokens a second": _table(results["delay"]),
         "Speculation, in tokens a second, and the prefix cache": _table(results["reuse"]),
+        "Schemas and traces": _table(results["features"]),
         "The server's own time": _overhead(results),
         "Ten times the work, in seconds": _table(results["growth"], 2),
         "Planning for 64 nodes": _table(results["planning"], 2),

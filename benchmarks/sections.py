@@ -42,6 +42,10 @@ from covey.models.checkpoint import GgufCheckpoint
 from covey.models.files import LocalFiles
 from covey.models.shard import Shard
 from covey.models.source import HubOrigin, Selection, Source
+from covey.runner.lead import stages_spent
+from covey.runner.pipeline import Frame
+from covey.runner.steps import Step
+from covey.runner.tracing import Tracer
 from covey.units import GIB
 
 ROUNDS = 5
@@ -193,6 +197,36 @@ def overhead(arena: Arena, earlier: Results) -> Figures:
         return {"milliseconds for each token": _rounds({"llama_decode alone": partial(bare, stage), **trials}, 11)}
 
 
+def features(arena: Arena, earlier: Results) -> Figures:
+    """What a schema and a trace cost, on a pipeline of two nodes."""
+    fields = {"name": {"type": "string"}, "history": {"type": "string"}, "year": {"type": "integer"}}
+    item = {"type": "object", "properties": fields, "required": list(fields), "additionalProperties": False}
+    schema = {"type": "json_schema", "json_schema": {"schema": {"type": "array", "items": item, "minItems": 20}}}
+
+    def rate(server: Server, **more: Any) -> float:
+        return ask(
+            server, ["Describe twenty cities, as JSON."], 48, is_natural=True, speculate=False, **more
+        ).decode_rate
+
+    def tracing_seconds(steps: int = 500) -> float:
+        """For each token, all that the lead adds for a trace. It is far too little to show in a whole reply."""
+        started, tracer, frame = time.perf_counter(), Tracer(), Frame(Step([], []), b"", spent=[(0.1, 0.1)])
+        for _ in range(steps):
+            tracer.add((time.perf_counter(), time.perf_counter(), *stages_spent(frame, 0.1, 0.2, 0.3)))
+        msgspec.msgpack.encode(tracer.finish())
+        return (time.perf_counter() - started) / steps
+
+    with _running(arena, {PIPELINE: ""}) as servers:
+        free = partial(rate, servers[PIPELINE])
+        free(response_format=schema)
+        rates = _rounds({"with a schema": partial(free, response_format=schema), "without": free}, 2 * ROUNDS - 1)
+    costs = {
+        "tracing": [1e6 * tracing_seconds() for _ in rates["without"]],
+        "all": [1e6 / each for each in rates["without"]],
+    }
+    return {"tokens a second": rates, "microseconds for each token": costs}
+
+
 def growth(arena: Arena, earlier: Results) -> Figures:
     def prompt(server: Server, tokens: int) -> float:
         return ask(server, [filler(tokens)], 1).first_token_seconds
@@ -242,4 +276,6 @@ def planning(arena: Arena, earlier: Results) -> Figures:
     return {"seconds": _rounds({name: partial(seconds, job) for name, job in jobs.items()})}
 
 
-SECTIONS = {section.__name__: section for section in (settings, loopback, delay, reuse, overhead, growth, planning)}
+SECTIONS = {
+    section.__name__: section for section in (settings, loopback, delay, reuse, features, overhead, growth, planning)
+}

@@ -92,9 +92,10 @@ export function conditionOf(instance: Instance, state: State): { word: string; t
       return { word: instance.problem ? "waiting" : "failed", tone: "bad", reason };
     return { word: "repairing", tone: "warn", reason };
   }
-  if (runners.some(([kind]) => kind === "RunnerIdle")) return { word: "fetching", tone: "warn" };
-  if (runners.some(([kind]) => kind !== "RunnerReady" && kind !== "RunnerRunning"))
-    return { word: "loading", tone: "warn" };
+  if (runners.some(([kind]) => kind !== "RunnerReady" && kind !== "RunnerRunning")) {
+    const step = runners.some(([kind]) => kind === "RunnerIdle") ? "fetching" : "loading";
+    return { word: instance.isReplacement ? `${step} again` : step, tone: "warn" };
+  }
   const reason = instance.isDegraded ? "It runs on what is left, until its nodes return." : undefined;
   return { word: instance.isMoving ? "moving" : instance.openRequests ? "working" : "ready", tone: "good", reason };
 }

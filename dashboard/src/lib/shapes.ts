@@ -22,6 +22,7 @@ export interface Instance {
   memoryByNode: ById<Size>;
   contextLength: number;
   isDegraded: boolean;
+  isReplacement: boolean;
   isMoving: boolean;
   isAbandoned: boolean;
   problem: string | null;

@@ -1,6 +1,7 @@
 <script lang="ts">
   import { call } from "../lib/api.svelte";
   import { cluster } from "../lib/cluster.svelte";
+  import { shortName } from "../lib/format";
   import type { Model } from "../lib/shapes";
 
   let { value = $bindable() }: { value: string } = $props();
@@ -12,6 +13,9 @@
   );
   const loaded = $derived(cluster.instances.map((each) => each.shardAssignments.modelId));
   const choices = $derived([...new Set([...loaded, ...stored, value].filter(Boolean))]);
+  // Without its owner, unless that is all that tells two apart.
+  const nameOf = (id: string) =>
+    choices.filter((each) => shortName(each) === shortName(id)).length > 1 ? id : shortName(id);
   $effect(() => {
     if (!value && choices.length) value = choices[0];
   });
@@ -19,7 +23,9 @@
 
 {#if choices.length}
   <select aria-label="Model" bind:value>
-    {#each choices as id (id)}<option value={id}>{id}{loaded.includes(id) ? "" : " (not loaded)"}</option>{/each}
+    {#each choices as id (id)}<option value={id}>
+        {nameOf(id)}{loaded.includes(id) ? "" : " (not loaded)"}
+      </option>{/each}
   </select>
 {:else}
   <a class="button" href="#/models">Choose a model</a>

@@ -13,7 +13,7 @@
       ...cluster.departed.map((each) => ({ ...each, isGone: true })),
     ].sort((a, b) => a.name.localeCompare(b.name)),
   );
-  const height = $derived(members.length > 2 ? 360 : 230);
+  const height = $derived(members.length > 2 ? 380 : 230);
   const radius = $derived(Math.max(8, Math.min(width < 480 ? 34 : 44, 260 / members.length)));
   const nodes = $derived(
     members.map((member, index) => {
@@ -22,7 +22,10 @@
         (2 * Math.PI * index) / count -
         (count === 2 ? Math.PI : count % 2 ? Math.PI / 2 : Math.PI / 2 + Math.PI / count);
       const reach = count === 1 ? 0 : Math.min(210, width / 2 - radius - 36);
-      const y = height / 2 - (count === 3 ? 0 : 24) + Math.sin(angle) * (height / 2 - radius - 34);
+      const y =
+        height / 2 +
+        (count === 3 ? 30 : count === 2 ? -24 : 0) +
+        Math.sin(angle) * (height / 2 - radius - (count === 3 ? 30 : 56));
       const [used, budget] = member.isGone ? [0, 0] : memoryOf(member.id, snapshot);
       const held = cluster.instances.flatMap(partsOf).filter((part) => part.nodeId === member.id);
       const note = member.isGone ? "left" : held.length > 1 ? `${held.length} shards` : (held[0]?.holds ?? "idle");
@@ -30,6 +33,7 @@
         ...member,
         x: width / 2 + Math.cos(angle) * reach,
         y: count === 1 ? height / 2 - 24 : y,
+        labelY: count > 2 && Math.sin(angle) < -0.1 ? -radius - 32 : radius + 24,
         used,
         budget,
         note,
@@ -80,8 +84,8 @@
         {#if radius > 28}<text class="memory" y="5">
             {node.isGone ? "✕" : node.budget ? bytes(node.budget) : "API"}
           </text>{/if}
-        <text class="name" y={radius + 24}>{node.name.length > 18 ? `${node.name.slice(0, 17)}…` : node.name}</text>
-        {#if radius > 28}<text class="note" y={radius + 41}>{node.note}</text>{/if}
+        <text class="name" y={node.labelY}>{node.name.length > 18 ? `${node.name.slice(0, 17)}…` : node.name}</text>
+        {#if radius > 28}<text class="note" y={node.labelY + 17}>{node.note}</text>{/if}
       </g>
     {/each}
   </svg>

@@ -50,11 +50,11 @@
       <div class="grid steps">
         <div>
           <p>1. Here, print the cluster's key{state.nodeOffers[ids[0]].hasKey ? "" : ", and restart this node"}.</p>
-          <Code code="covey key" language="sh" />
+          <Code code="covey key" />
         </div>
         <div>
           <p>2. There, join with it.</p>
-          <Code code={"covey join KEY\ncovey serve"} language="sh" />
+          <Code code={"covey join KEY\ncovey serve"} />
         </div>
       </div>
       <p class="small muted">It appears here within seconds. If not, <code>covey doctor</code> says why.</p>

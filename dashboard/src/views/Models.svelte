@@ -55,8 +55,9 @@
       <strong>{model.short_name ?? model.id}</strong>
       <span class="row small muted">
         {#if model.downloads !== undefined}{counted(model.downloads, "download")}{/if}
-        {#if model.storage_size_megabytes}{bytes(model.storage_size_megabytes * 2 ** 20)} ·
-        {/if}{model.quantization ?? ""}
+        {[model.storage_size_megabytes && bytes(model.storage_size_megabytes * 2 ** 20), model.quantization]
+          .filter(Boolean)
+          .join(" · ")}
         {#each model.capabilities?.filter( (each) => ["thinking", "code", "embedding"].includes(each) ) ?? [] as each}<span
             class="badge"
           >
@@ -142,10 +143,11 @@
     align-items: start;
   }
   .list {
-    max-height: 26rem;
+    max-height: 28.5rem;
     overflow-y: auto;
-    margin: 0 -0.5rem;
-    padding: 4px;
+    margin: 0 -1rem -1rem;
+    padding: 0.5rem;
+    border-top: 1px solid var(--line);
   }
   .list .row {
     gap: 0.1rem 0.35rem;
@@ -158,7 +160,7 @@
       grid-template-columns: 1fr;
     }
     .list {
-      max-height: 15rem;
+      max-height: 14rem;
     }
   }
 </style>

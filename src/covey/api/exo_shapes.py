@@ -131,6 +131,7 @@ def instance_shape(instance: Instance, state: ClusterState) -> Json:
             "contextLength": instance.capacity.context,
             "onDemand": instance.on_demand,
             "isDegraded": instance.is_degraded,
+            "isReplacement": instance.is_replacement,
             "isMoving": instance.successor is not None,
             "problem": instance.problem,
             "isAbandoned": state.is_hopeless(instance),

@@ -22,7 +22,7 @@ Inbox = queue.SimpleQueue[Frame | Generation | Cancel]
 _LOAD_SECONDS = 0.1
 
 
-def _stages_spent(frame: Frame, sent_at: float, taken_at: float, done_at: float) -> list[float]:
+def stages_spent(frame: Frame, sent_at: float, taken_at: float, done_at: float) -> list[float]:
     """What no stage accounts for was spent on the links, which are taken to share it evenly."""
     if not frame.spent:
         return [taken_at - sent_at, done_at - taken_at, 0.0]
@@ -95,7 +95,7 @@ class Lead:
         now = time.perf_counter()
         if was_alone and len(logits) == len(batch.tokens) > 0:
             self._scheduler.pace.observe(len(logits), now - started)
-        timing = (started, now, *(self._ranks_spent or _stages_spent(frame, started, taken_at, now)))
+        timing = (started, now, *(self._ranks_spent or stages_spent(frame, started, taken_at, now)))
         for entry in batch.entries:
             if tracer := entry.seat.generation.tracer:
                 tracer.add(timing)
