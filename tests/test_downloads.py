@@ -63,7 +63,8 @@ def test_the_cluster_fetches_a_model_once_and_a_new_split_needs_no_hub(site, sha
     cluster.nodes[0].place(MODEL, nodes=2, sharding=sharding)
     for node in cluster.nodes:
         assert 0.3 < download(node, "DownloadCompleted")["fromHub"]["inBytes"] / hub.size < 0.7
-        assert node.stored_bytes() < 0.7 * hub.size
+    # Columns that one rank passed to another are tidied away once the shard is complete.
+    eventually(lambda: all(node.stored_bytes() < 0.7 * hub.size for node in cluster.nodes))
     assert hub.bytes_served < 1.08 * hub.size
     answers_rightly(hub, cluster.nodes[1])
     cluster.clear()

@@ -22,8 +22,6 @@ CAPACITY = Capacity(context=1536, sequences=3, batch_rows=48)
 class Script:
     """Stands in for the sampler: keeps the logits, and picks set tokens, so that near ties do not matter."""
 
-    margin = float("inf")
-
     def __init__(self, tokens):
         self._tokens, self.logits = iter(tokens), []
 
@@ -34,7 +32,7 @@ class Script:
 
 def scripted(name, prompt, reply):
     request = generation(name, prompt, len(reply), CAPACITY.context)
-    request.sampler = Script(reply)
+    request.sampler, request.margin = Script(reply), float("inf")
     return request
 
 

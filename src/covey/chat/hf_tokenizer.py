@@ -1,6 +1,7 @@
 """The tokenizer of a safetensors checkpoint: its own tokenizer.json, run by the `tokenizers` library."""
 
 import functools
+import threading
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -27,13 +28,14 @@ def _template(folder: Path, settings: dict[str, Any]) -> str | None:
 
 class HfTokenizer:
     def __init__(self, folder: Path) -> None:
-        self._path = folder / "tokenizer.json"
+        self._path, self._encoding = folder / "tokenizer.json", threading.Lock()
         try:
-            editable = tokenizers.Tokenizer.from_str(self._path.read_text(encoding="utf-8-sig"))
-            editable.padding = editable.truncation = None
-            self._tokenizer = editable.compile()
-        except ValueError as error:
+            self._tokenizer = tokenizers.Tokenizer.from_str(self._path.read_text(encoding="utf-8-sig"))
+        except Exception as error:  # the library raises no narrower kind
             raise bad_model(f"tokenizer.json is not usable: {error}") from error
+        self._tokenizer.no_padding()
+        self._tokenizer.no_truncation()
+        self._added = added = self._tokenizer.get_added_tokens_decoder()
 
         settings = _read_json(folder / "special_tokens_map.json") | _read_json(folder / "tokenizer_config.json")
         named = {key: value for key, value in settings.items() if key.endswith("_token")}
@@ -47,8 +49,8 @@ class HfTokenizer:
         self.format = ChatFormat(
             template=_template(folder, settings),
             template_tokens=template_tokens,
-            special_tokens={token.content: id for id, token in self._tokenizer.added_tokens.items() if token.special},
-            added_tokens=tuple(token.content for token in self._tokenizer.added_tokens.values() if not token.special),
+            special_tokens={token.content: id for id, token in added.items() if token.special},
+            added_tokens=tuple(token.content for token in added.values() if not token.special),
             stop_tokens=frozenset(token for token in stops if isinstance(token, int)),
         )
 
@@ -58,13 +60,16 @@ class HfTokenizer:
 
         table = llguidance.LLTokenizer(self._path.read_text(encoding="utf-8-sig"), slices=[])
         pieces = [table.decode_bytes([token]) for token in range(table.vocab_size)]
-        for token, added in self._tokenizer.added_tokens.items():
+        for token, added in self._added.items():
             pieces[token] = added.content.encode()
         return pieces
 
     def encode(self, text: str, parse_special: bool, add_special: bool = False) -> list[int]:
-        return self._tokenizer.encode(text, add_special_tokens=add_special, encode_special_tokens=not parse_special).ids
+        with self._encoding:
+            self._tokenizer.encode_special_tokens = not parse_special
+            # Only the batch call lets other threads run.
+            return list(self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special)[0].ids)
 
     def decoder(self) -> Callable[[int], str]:
-        stream = self._tokenizer.decode_stream(skip_special_tokens=True)
-        return lambda token: stream.step(token) or ""
+        stream = tokenizers.decoders.DecodeStream(skip_special_tokens=True)
+        return lambda token: stream.step(self._tokenizer, token) or ""

@@ -15,6 +15,8 @@ from covey.errors import Failure, Fault
 from covey.runner.protocol import LENGTH_BYTES, FromRunner, ToRunner, frame
 
 _LOG_LINES = 30
+# ggml would attach a debugger on abort, and other libraries' threads would compete with the engine's.
+_ENVIRONMENT = {"GGML_NO_BACKTRACE": "1", "OPENBLAS_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
 _decode = msgspec.msgpack.Decoder(FromRunner).decode
 
 
@@ -38,8 +40,7 @@ class RunnerProcess:
                 stdin=asyncio.subprocess.DEVNULL,
                 stdout=asyncio.subprocess.PIPE,
                 stderr=asyncio.subprocess.STDOUT,
-                # ggml would attach a debugger on abort, and numpy's BLAS threads would compete with ggml's.
-                env={**os.environ, "GGML_NO_BACKTRACE": "1", "OPENBLAS_NUM_THREADS": "1"},
+                env=os.environ | _ENVIRONMENT,
             )
         return cls(process, *await asyncio.open_unix_connection(sock=ours))
 
