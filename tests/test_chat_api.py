@@ -175,7 +175,7 @@ def test_a_model_without_a_chat_template(pair):
         ({"messages": []}, "messages"),
         ({"messages": [{"role": "user"}]}, "content is missing"),
         ({"messages": [{"role": "wizard", "content": ""}]}, "messages.0.role"),
-        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "only text"),
+        ({"messages": [{"role": "user", "content": [{"type": "input_audio"}]}]}, "only text"),
         ({"model": None}, "--default-model"),
         ({"temperature": -1}, "temperature"),
         ({"top_p": float("nan")}, "top_p"),

@@ -9,25 +9,13 @@ import pytest
 from covey.engines.stage import Span
 from covey.models.capacity import Capacity
 from covey.runner.scheduler import Scheduler, Traits
-from covey.runner.steps import Stepper
 from tests.support.ranks import tensor_split
-from tests.support.scheduling import EAGER, Driver, generation
+from tests.support.scheduling import EAGER, Driver, Script, generation
 from tests.support.stages import row_errors
 from tests.support.tiny_models import FAMILIES
 
 # A small batch keeps the sliding-window cache small, so that its cells really are reused.
 CAPACITY = Capacity(context=1536, sequences=3, batch_rows=48)
-
-
-class Script:
-    """Stands in for the sampler: keeps the logits, and picks set tokens, so that near ties do not matter."""
-
-    def __init__(self, tokens):
-        self._tokens, self.logits = iter(tokens), []
-
-    def sample(self, logits, history):
-        self.logits.append(logits.copy())
-        return next(self._tokens)
 
 
 def scripted(name, prompt, reply):
@@ -48,8 +36,7 @@ def straight_through(stage, request):
 @contextmanager
 def pipeline(model):
     with model.split(model.layers // 2, capacity=CAPACITY) as chain:
-        steppers = [Stepper(stage) for stage in chain.stages]
-        yield (lambda step, rows: steppers[1].run(step, steppers[0].run(step, rows))), 2
+        yield chain.stepper(), 2
 
 
 @contextmanager

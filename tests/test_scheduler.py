@@ -153,7 +153,7 @@ def test_streams_go_on_while_a_long_prompt_is_read_and_a_short_one_overtakes_it(
         driver.step()
     assert (len(stream.tokens), len(long.tokens)) == (5 + 21, 3000)
     assert len(short.tokens) > 30
-    assert max(len(batch.tokens) for batch in driver.batches) <= EAGER.chunk_rows + 2
+    assert max(len(batch.rows) for batch in driver.batches) <= EAGER.chunk_rows + 2
 
 
 def test_a_pipeline_has_work_for_every_stage():

@@ -2,8 +2,6 @@
 
 from collections import deque
 
-import numpy as np
-
 from covey.chat.request import ChatRequest, Sampling
 from covey.chat.tokenizer import ChatFormat
 from covey.engines.stage import Tuning
@@ -26,6 +24,17 @@ def generation(name, prompt, length, context=512, already_sent=(), temperature=0
     return Generation(Ticket(str(name), "node"), request, list(prompt), NumberTokenizer(), context, already_sent)
 
 
+class Script:
+    """Stands in for the sampler: keeps the logits, and picks set tokens, so that near ties do not matter."""
+
+    def __init__(self, tokens):
+        self._tokens, self.logits = iter(tokens), []
+
+    def sample(self, logits, history):
+        self.logits.append(logits.copy())
+        return next(self._tokens)
+
+
 class Driver:
     def __init__(self, scheduler, compute, depth=1):
         self.scheduler, self._compute, self._depth = scheduler, compute, depth
@@ -38,7 +47,7 @@ class Driver:
             assert self.scheduler.is_idle, "requests wait, and nothing runs"
             return False
         self.batches.append(batch := self._in_flight.popleft())
-        self.events += self.scheduler.record(batch, self._compute(batch.step, np.array(batch.tokens, np.int32)))
+        self.events += self.scheduler.record(batch, self._compute(batch.step, batch.rows))
         return True
 
     def run(self, *generations):

@@ -1,6 +1,7 @@
 """Real stages in the test's own process."""
 
 from contextlib import ExitStack, closing, contextmanager
+from functools import reduce
 from itertools import pairwise
 from types import SimpleNamespace
 
@@ -15,12 +16,14 @@ from covey.hardware.devices import Offload
 from covey.models.capacity import MAX_SEQUENCES, Capacity
 from covey.models.card import describe
 from covey.models.description import Description, read_block
+from covey.models.gguf_names import gguf_stem
 from covey.models.ids import ModelId
 from covey.models.library import Library
 from covey.models.shard import Shard
 from covey.models.slicing import WEIGHTS_FILE
-from covey.models.source import LocalOrigin, Source, gguf_stem, open_checkpoint, select_files
+from covey.models.source import LocalOrigin, Source, open_checkpoint, select_files
 from covey.models.store import Store
+from covey.runner.steps import Stepper
 from covey.worker.shard_builder import ShardBuilder
 from covey.worker.supply import Effort, Supply
 
@@ -82,10 +85,14 @@ class Chain:
     def __init__(self, stages):
         self.stages = stages
 
-    def run(self, spans, rows):
+    def run(self, spans, rows, picture=None):
         for stage in self.stages:
-            rows = stage.run(spans, rows)
+            rows = stage.run(spans, rows, picture)
         return rows
+
+    def stepper(self):
+        steppers = [Stepper(stage) for stage in self.stages]
+        return lambda step, rows: reduce(lambda rows, stepper: stepper.run(step, rows), steppers, rows)
 
     def __getattr__(self, edit):
         return lambda *arguments: [getattr(stage, edit)(*arguments) for stage in self.stages]

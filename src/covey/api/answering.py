@@ -16,6 +16,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from covey.api.exo_shapes import Json
+from covey.api.picture_urls import with_pictures_fetched
 from covey.api.problems import failure_body
 from covey.api.services import Services
 from covey.chat.reply import (
@@ -217,6 +218,9 @@ class _Exchange(ExitStack):
 async def answer(
     services: Services, http: HttpRequest, dialect: Dialect, asks: Sequence[Ask], stream: bool | None = False
 ) -> Response:
+    if isinstance(chat := asks[0].request, ChatRequest) and chat.messages:  # all choices of a chat are one request
+        chat = await with_pictures_fetched(chat, services.settings.fetch_pictures)
+        asks = [ask._replace(request=chat) for ask in asks]
     exchange = _Exchange(services, http, dialect, asks)
 
     async def write(send: Send) -> None:

@@ -3,9 +3,8 @@
 from collections.abc import Iterable
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
-from covey.chat.arguments import dump_json
 from covey.chat.request import Sampling, Tool
 from covey.errors import CoveyError
 
@@ -102,27 +101,3 @@ def thinking_options(enabled: bool | None, effort: str | None) -> dict[str, Any]
         return {}
     is_on = effort != "none" if enabled is None else enabled
     return {"enable_thinking": is_on, "reasoning_effort": effort or ("medium" if is_on else "none")}
-
-
-def join_parts(content: Any) -> Any:
-    """For a message, in which a part that covey cannot read is refused."""
-    if not isinstance(content, list):
-        return "" if content is None else content
-    texts = [part.get("text", part.get("refusal")) if isinstance(part, dict) else None for part in content]
-    if not all(isinstance(text, str) for text in texts):
-        raise ValueError("only text parts are supported")
-    return "\n".join(map(str, texts))
-
-
-def result_text(content: JsonValue) -> str:
-    """For a tool's result. The agent cannot take it back, so what covey cannot read gets a placeholder."""
-
-    def one(part: JsonValue) -> str:
-        if not isinstance(part, dict) or "type" not in part:
-            return part if isinstance(part, str) else dump_json(part)
-        return text if isinstance(text := part.get("text"), str) else f"[{str(part['type'])[:40]} omitted]"
-
-    return "" if content is None else "\n".join(map(one, content if isinstance(content, list) else [content]))
-
-
-PartsText = Annotated[str, BeforeValidator(join_parts)]

@@ -32,6 +32,7 @@ class Conventions:
     takes_system: bool = True
     takes_late_system: bool = True
     takes_repeated_roles: bool = True
+    takes_only_parts: bool = False  # content must be a list
     reasoning_key: str = "reasoning_content"
 
     @property
@@ -85,17 +86,25 @@ def _syntax_in(text: str) -> CallSyntax | None:
     return next((syntax for test in (is_written, is_read) for syntax in SYNTAXES.values() if test(syntax)), None)
 
 
+def as_parts(turns: list[Turn]) -> list[Turn]:
+    return [turn | {"content": [{"type": "text", "text": turn["content"]}]} for turn in turns]
+
+
 def examine(template: ChatTemplate, source: str, variables: dict[str, Any]) -> Conventions:
-    def render(messages: list[Turn], **more: Any) -> str:
+    def render_plainly(messages: list[Turn], **more: Any) -> str:
         try:
             return template.render({**variables, "messages": messages, "add_generation_prompt": True, **more})
         except CoveyError:
             return ""
 
+    def render(messages: list[Turn], **more: Any) -> str:
+        return render_plainly(as_parts(messages) if takes_only_parts else messages, **more)
+
     def after_question(messages: list[Turn]) -> str:
         return render(messages, tools=_TOOLS, enable_thinking=True, thinking=True).rpartition("QUESTION")[2]
 
     user, system = _turn("user", "QUESTION"), _turn("system", "RULES")
+    takes_only_parts = "QUESTION" not in render_plainly([user]) and "QUESTION" in render_plainly(as_parts([user]))
     found = ((_syntax_in(after_question(_calling(["Oslo"], as_text))), as_text) for as_text in (False, True))
     syntax, as_text = next((pair for pair in found if pair[0]), (None, False))
     keys = ("reasoning_content", "thinking", "reasoning")
@@ -110,6 +119,7 @@ def examine(template: ChatTemplate, source: str, variables: dict[str, Any]) -> C
         takes_system="RULES" in render([system, user]),
         takes_late_system="LATE" in late.partition("ANSWER")[2],
         takes_repeated_roles=bool(render([user, user])),
+        takes_only_parts=takes_only_parts,
         reasoning_key=next(
             (key for key in keys if "WHY" in after_question(_calling(["Oslo"], as_text, **{key: "WHY"}))), keys[0]
         ),

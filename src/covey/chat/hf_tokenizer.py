@@ -20,7 +20,7 @@ def _read_json(path: Path) -> dict[str, Any]:
 def _template(folder: Path, settings: dict[str, Any]) -> str | None:
     if (path := folder / "chat_template.jinja").exists():
         return path.read_text(encoding="utf-8-sig")
-    template = settings.get("chat_template")
+    template = (settings | _read_json(folder / "chat_template.json")).get("chat_template")
     if isinstance(template, list):
         template = next((entry.get("template") for entry in template if entry.get("name") == "default"), None)
     return template if isinstance(template, str) else None

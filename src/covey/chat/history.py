@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from covey.chat.arguments import dump_json, load_json
-from covey.chat.conventions import Conventions, Turn
+from covey.chat.conventions import Conventions, Turn, as_parts
 from covey.chat.request import Message, Tool, ToolCall
 
 # Makes a value safe for a prompt. The flag is for text from a user or a tool.
@@ -114,4 +114,5 @@ def arrange(messages: Sequence[Message], tools: list[Turn], conventions: Convent
     if tools and not conventions.lists_tools:
         own = turns.pop(0)["content"] + "\n\n" if turns and turns[0]["role"] == "system" else ""
         turns.insert(0, {"role": "system", "content": own + _tool_prompt(tools, conventions)})
-    return _with_roles_allowed(turns, conventions)
+    turns = _with_roles_allowed(turns, conventions)
+    return as_parts(turns) if conventions.takes_only_parts else turns

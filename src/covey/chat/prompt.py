@@ -7,22 +7,25 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import msgspec
+from msgspec.structs import replace
 
 from covey.chat.conventions import Conventions, examine
 from covey.chat.history import arrange, tool_shape
-from covey.chat.request import ChatRequest
+from covey.chat.request import ChatRequest, Message, Picture
 from covey.chat.template import ChatTemplate
 from covey.chat.tokenizer import Tokenizer
 from covey.errors import CoveyError, Fault, bad_model
 
 # Text this many times longer than the context is refused without being tokenised, unless it is short in any case.
 MAX_CHARACTERS_PER_TOKEN, _SHORT_CHARACTERS = 32, 1 << 20
+NOT_A_VISION_MODEL = "This model takes no pictures. A GGUF vision model needs its mmproj file beside it."
 _HARMONY_EFFORTS = {"none": "low", "minimal": "low", "xhigh": "high"}
 
 
 class Prompt(NamedTuple):
     tokens: list[int]
     ending: str = ""  # its last characters, which say whether the reply starts inside reasoning
+    pictures: tuple[tuple[int, Picture], ...] = ()  # each goes before the token with this index
 
 
 def _any_of(spellings: Iterable[str]) -> str:
@@ -41,7 +44,11 @@ def too_long(context: int, size: str) -> CoveyError:
 
 
 class PromptBuilder:
-    def __init__(self, tokenizer: Tokenizer, context: int, vocabulary: int) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, context: int, vocabulary: int, blindness: str | None = NOT_A_VISION_MODEL
+    ) -> None:
+        """`blindness` is the reason why the model takes no pictures."""
+        self._blindness, self._picture_mark = blindness, str(secrets.randbits(96))
         self._tokenizer, self._format, self._context, self._vocabulary = (
             tokenizer,
             tokenizer.format,
@@ -69,6 +76,9 @@ class PromptBuilder:
 
     def build(self, request: ChatRequest) -> Prompt:
         """It may be longer than the context."""
+        pictures: list[Picture] = []
+        if any(message.pictures for message in request.messages):
+            request = replace(request, messages=tuple(self._mark(message, pictures) for message in request.messages))
         size = len(msgspec.msgpack.encode([request.messages, request.tools, request.prompt]))
         if size > max(_SHORT_CHARACTERS, MAX_CHARACTERS_PER_TOKEN * self._context):
             raise too_long(self._context, f"{size} bytes")
@@ -78,13 +88,32 @@ class PromptBuilder:
             self.check_tokens(request.prompt, "prompt")
             return Prompt(list(request.prompt))
         text = self.render(request)
-        is_defused = self._wedge in text or self._cut in text
-        tokens = self._encode_around_wedges(text) if is_defused else self._tokenizer.encode(text, True)
+        first, *rest = re.split(rf"{self._picture_mark}(\d+);", text) if pictures else [text]
+        tokens, places = self._encode(first), []
         if self._format.leading_token is not None and tokens[:1] != [self._format.leading_token]:
             tokens.insert(0, self._format.leading_token)
+        for number, after in zip(rest[::2], rest[1::2], strict=True):
+            places.append((len(tokens), pictures[int(number)]))
+            tokens += self._encode(after)
         if not tokens:
             raise CoveyError("The model's chat template made an empty prompt of these messages.")
-        return Prompt(tokens, "<|message|>" if request.continues else text[-100:])
+        return Prompt(tokens, "<|message|>" if request.continues else text[-100:], tuple(places))
+
+    def _mark(self, message: Message, pictures: list[Picture]) -> Message:
+        """Its pictures move to the list, and leave marks that pass through the template."""
+        pieces, done = [], 0
+        for picture in message.pictures:
+            if self._blindness and picture.stand_in is None:
+                raise CoveyError(self._blindness)
+            mark = picture.stand_in if self._blindness or not picture.data else f"{self._picture_mark}{len(pictures)};"
+            pieces.append(f"{message.content[done : picture.at]}{mark}")
+            pictures.append(picture)
+            done = picture.at
+        return replace(message, content="".join([*pieces, message.content[done:]]), pictures=())
+
+    def _encode(self, text: str) -> list[int]:
+        is_defused = self._wedge in text or self._cut in text
+        return self._encode_around_wedges(text) if is_defused else self._tokenizer.encode(text, True)
 
     def check_tokens(self, tokens: Iterable[int], field: str) -> None:
         for token in tokens:

@@ -20,12 +20,20 @@ class Tool(Struct, frozen=True):
     is_strict: bool = False
 
 
+class Picture(Struct, frozen=True):
+    data: bytes  # a file whose header has been checked
+    at: int = 0  # its place in the message's content
+    url: str | None = None  # from which `data` is yet to be fetched
+    stand_in: str | None = None  # for a model that takes no pictures; without it, the request is refused
+
+
 class Message(Struct, frozen=True):
     role: str
     content: str
     extras: dict[str, Any] = {}  # handed to the template as they are, such as name and tool_call_id
     reasoning: str = ""
     calls: tuple[ToolCall, ...] = ()
+    pictures: tuple[Picture, ...] = ()
 
 
 class Sampling(Struct, frozen=True, kw_only=True):

@@ -139,6 +139,7 @@ def bench(
     host: options.Host = None,
     port: options.Port = None,
     api_key: options.ApiKey = None,
+    allow_unencrypted: options.AllowUnencrypted = False,
     models_dir: options.ModelsDir = None,
 ) -> None:
     """Measure a model on each placement that the cluster can give it, with greedy sampling."""

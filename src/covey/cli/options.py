@@ -26,12 +26,16 @@ Port = Annotated[int | None, _option("API", "The API's port. Default: 52415.", "
 ApiKey = Annotated[str | None, _option("API", "The key that clients must send.", "KEY")]
 NoAuth = Annotated[bool, _switch("API", "--no-auth", "Allow --host without --api-key.")]
 NoTraces = Annotated[bool, _switch("API", "--no-traces", "Do not record where requests spend their time.")]
+FetchPictures = Annotated[bool, _switch("API", "--fetch-pictures", "Fetch pictures that requests name by URL.")]
 AllowOrigin = Annotated[list[str] | None, _option("API", "A web origin that may call the API. Repeatable.", "URL")]
 
 ClusterKey = Annotated[str | None, _option("Cluster", "Default: the one saved by `covey key` or `covey join`.", "KEY")]
 MeshHost = Annotated[str | None, _option("Cluster", "Where other nodes reach this one. Default: everywhere.", "ADDR")]
 MeshPort = Annotated[int | None, _option("Cluster", "The port for other nodes. Default: 52414.", "PORT")]
 Peer = Annotated[list[str] | None, _option("Cluster", "A node to connect to. Repeatable.", "HOST:PORT")]
+AllowUnencrypted = Annotated[
+    bool, _switch("Cluster", "--allow-unencrypted", "Let MLX split by tensors, over its own links.")
+]
 NoDiscovery = Annotated[bool, _switch("Cluster", "--no-discovery", "Do not look for nodes by multicast.")]
 
 ModelsDir = Annotated[list[Path] | None, _option("Models", "A folder of local/NAME models. Repeatable.", "DIR")]

@@ -1,13 +1,16 @@
 """`covey run`."""
 
+import base64
 import contextlib
 import re
 import sys
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from covey.chat.pictures import check_size, open_picture
 from covey.cli import options
 from covey.cli.client import Json, NodeClient
 from covey.cli.instances import (
@@ -50,25 +53,41 @@ def _answer(client: NodeClient, placed: Placed, body: Json) -> str:
     return "".join(pieces)
 
 
+def _picture_part(path: Path) -> Json:
+    try:
+        check_size(path.stat().st_size)
+        kind = open_picture(data := path.read_bytes()).get_format_mimetype()
+    except CoveyError as error:
+        raise CoveyError(f"{path}: {error}") from error
+    return {"type": "image_url", "image_url": {"url": f"data:{kind};base64,{base64.b64encode(data).decode()}"}}
+
+
+def _question(text: str, pictures: list[Json]) -> Json:
+    return {"role": "user", "content": [*pictures, {"type": "text", "text": text}] if pictures else text}
+
+
 def _typed_lines() -> Iterator[str]:
     if is_terminal := sys.stdin.isatty():
         import readline  # noqa: F401 (gives input() editing and history)
 
-        typer.echo("Ctrl-C stops a reply. Ctrl-D or /bye ends the chat.", err=True)
+        typer.echo("Ctrl-C stops a reply. /image FILE adds a picture. Ctrl-D or /bye ends the chat.", err=True)
     with contextlib.suppress(EOFError):
         while (line := input(">>> " if is_terminal else "").strip()) != "/bye":
             if line:
                 yield line
 
 
-def _converse(client: NodeClient, placed: Placed, body: Json, messages: list[Json]) -> None:
+def _converse(client: NodeClient, placed: Placed, body: Json, messages: list[Json], pictures: list[Json]) -> None:
     for line in _typed_lines():
-        turn = [*messages, {"role": "user", "content": line}]
         try:
+            if line.startswith("/image "):
+                pictures.append(_picture_part(Path(line.removeprefix("/image ").strip(" '\"")).expanduser()))
+                continue
+            turn, pictures = [*messages, _question(line, pictures)], []
             messages = [*turn, {"role": "assistant", "content": _answer(client, placed, body | {"messages": turn})}]
         except KeyboardInterrupt:
             continue
-        except CoveyError as error:
+        except (CoveyError, OSError) as error:
             if not sys.stdin.isatty():
                 raise
             typer.echo(f"covey: {error}", err=True)
@@ -83,6 +102,9 @@ def run(
     draft_model: DraftOption = None,
     local_nodes: LocalNodesOption = None,
     system: Annotated[str | None, typer.Option(metavar="TEXT", help="A system message.")] = None,
+    image: Annotated[
+        list[Path] | None, typer.Option(metavar="FILE", help="A picture, for a vision model. Repeatable.")
+    ] = None,
     temperature: Annotated[float | None, typer.Option(min=0, max=100, metavar="T", help="0 is greedy.")] = None,
     max_tokens: Annotated[int | None, typer.Option(min=1, metavar="N", help="The longest reply.")] = None,
     seed: Annotated[int | None, typer.Option(metavar="N", help="Makes sampling repeatable.")] = None,
@@ -93,6 +115,7 @@ def run(
     host: options.Host = None,
     port: options.Port = None,
     api_key: options.ApiKey = None,
+    allow_unencrypted: options.AllowUnencrypted = False,
     models_dir: options.ModelsDir = None,
     offline: options.Offline = False,
     context: options.Context = None,
@@ -103,6 +126,7 @@ def run(
     model_id = resolve_model(model, settings)
     body = {"model": model_id, "temperature": temperature, "max_tokens": max_tokens, "seed": seed}
     messages = [] if system is None else [{"role": "system", "content": system}]
+    pictures = list(map(_picture_part, image or ()))
     with node_for_the_occasion(settings, local_nodes, nodes) as (client, is_temporary):
         instance_id, is_new = find_or_place(
             client,
@@ -116,9 +140,9 @@ def run(
         try:
             placed = wait_until_ready(client, instance_id)
             if prompt is None:
-                _converse(client, placed, body, messages)
+                _converse(client, placed, body, messages, pictures)
             else:
-                _answer(client, placed, body | {"messages": [*messages, {"role": "user", "content": prompt}]})
+                _answer(client, placed, body | {"messages": [*messages, _question(prompt, pictures)]})
         finally:
             if is_temporary and is_new:
                 with contextlib.suppress(CoveyError):

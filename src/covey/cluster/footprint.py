@@ -8,7 +8,7 @@ import numpy as np
 from covey.cluster.instances import Allocation
 from covey.cluster.offers import Offer
 from covey.hardware.devices import Gpu, Offload
-from covey.models.capacity import Capacity
+from covey.models.capacity import PICTURE_CACHE_BYTES, Capacity
 from covey.models.card import Layer, ModelCard
 from covey.models.shard import Shard
 from covey.models.tensor_split import Divisible, vocabulary_range
@@ -17,6 +17,7 @@ from covey.units import MIB, round_up
 PROCESS_BYTES = 96 * MIB  # the interpreter, the libraries and llama.cpp's graphs
 TOKENIZER_BYTES_PER_TOKEN = 1024
 GPU_RUNTIME_BYTES = 512 * MIB  # on each discrete GPU, and as much again in RAM
+_PROJECTOR_WORK_BYTES = 512 * MIB  # a decoded picture, its tiles, and the encoder's buffers
 _KV_VALUE_BYTES = {"f16": 2.0, "q8_0": 34 / 32}
 _KV_CELL_BYTES = 256  # llama.cpp's bookkeeping
 
@@ -43,7 +44,9 @@ class Footprint:
         self._cells = round_up(max(capacity.context, capacity.batch_rows), 256)
         self._layers = np.array([self._layer_load(layer) for layer in card.layers], np.float64)  # [layers, 4]
         self._sums = np.concatenate([np.zeros((1, 4)), self._layers.cumsum(axis=0)])
-        self._largest_unit = max((self._layers[:, 0] + self._layers[:, 2]).max(), card.output_bytes)
+        # It goes where the lead's output layer does, and is not read for each token.
+        self._projector = card.projector_bytes and card.projector_bytes + _PROJECTOR_WORK_BYTES
+        self._largest_unit = max((self._layers[:, 0] + self._layers[:, 2]).max(), card.output_bytes + self._projector)
         # Activations, the attention masks, and the logits before and after they are copied out.
         row_bytes = 4 * card.activation_values + 4 * self._cells * (2 if card.window else 1)
         self._compute = capacity.batch_rows * row_bytes + 8 * capacity.outputs * card.vocabulary
@@ -85,13 +88,15 @@ class Footprint:
 
     def load(self, shard: Shard) -> Load:
         layers, output = self._own_layers(shard)
-        weights, *rest = layers.sum(axis=0)
-        return Load(weights + output, *rest)
+        weights, experts, cache, snapshots = layers.sum(axis=0)
+        return Load(weights + output, experts, cache + self._projector * shard.is_lead, snapshots)
 
     def stage_loads(self, has_output: bool) -> Load:
         """Of every run of layers at once, indexed [start, end]."""
-        weights, *rest = (sums[None, :] - sums[:, None] for sums in self._sums.T)
-        return Load(weights + self.card.output_bytes * has_output, *rest)
+        weights, experts, cache, snapshots = (sums[None, :] - sums[:, None] for sums in self._sums.T)
+        return Load(
+            weights + self.card.output_bytes * has_output, experts, cache + self._projector * has_output, snapshots
+        )
 
     def _fixed_ram(self, role: Shard, offer: Offer) -> int:
         card = self.card
@@ -102,6 +107,7 @@ class Footprint:
             total += card.embedding_bytes if role.is_whole else card.placeholder_bytes
         if role.is_lead:
             total += TOKENIZER_BYTES_PER_TOKEN * card.vocabulary + self._draft_bytes
+            total += PICTURE_CACHE_BYTES if card.projector_bytes else 0
         return total + (GPU_RUNTIME_BYTES if any(not gpu.shares_ram for gpu in offer.gpus) else 0)
 
     def _gpu_overhead(self, gpu: Gpu) -> int:
@@ -127,7 +133,7 @@ class Footprint:
         """Fills the GPUs. Experts leave first: a token uses few of them, and all of every other weight."""
         layers, output = self._own_layers(shard)
         experts = [int(size) for size in layers[:, 1]]
-        units = [*(int(size) for size in layers[:, 0] + layers[:, 2]), int(output)]
+        units = [*(int(size) for size in layers[:, 0] + layers[:, 2]), int(output) + self._projector * shard.is_lead]
         ram = self._fixed_ram(shard, offer) + sum(units) + int(layers[:, 3].sum())
         in_ram = 0
         taken = self._fill(units, offer.gpus)

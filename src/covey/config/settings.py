@@ -77,12 +77,14 @@ class Settings(BaseModel):
     api_key: str | None = Field(None, repr=False, pattern=r"^[!-~]+$")
     no_auth: bool = False
     no_traces: bool = False
+    fetch_pictures: bool = False
     allow_origin: list[str] = []
     cluster_key: Annotated[str, AfterValidator(check_cluster_key)] | None = Field(None, repr=False)
     mesh_host: str | None = None
     mesh_port: _Port = DEFAULT_MESH_PORT
     peer: list[Annotated[str, AfterValidator(_check_peer)]] = []
     no_discovery: bool = False
+    allow_unencrypted: bool = False
     threads: int | None = Field(None, ge=1, le=512)
     memory_limit: _Size | None = None
     tune_for: TuningGoal = "balanced"

@@ -29,7 +29,7 @@ def _fingerprint(files: Files, selection: Selection) -> str:
 def _is_complete(find: Find, selection: Selection) -> bool:
     """A cache holds only the files that some program has asked for."""
     needed = ("config.json", "tokenizer.json", "tokenizer_config.json") if selection.import_type else ()
-    return {*selection.parts, *(needed if find.revision else ())} <= set(find.files.names)
+    return {*selection.weights, *(needed if find.revision else ())} <= set(find.files.names)
 
 
 class Copy:
@@ -46,6 +46,10 @@ class Copy:
     def loadable_paths(self) -> list[Path]:
         """None of a checkpoint that must be imported first."""
         return [] if self._selection.import_type else [self._files.paths[part] for part in self._selection.parts]
+
+    @property
+    def projector_path(self) -> Path | None:
+        return self._files.paths[self._selection.projector] if self._selection.projector else None
 
     def read(self, block: Block) -> bytes:
         data = read_block(self.checkpoint, block)

@@ -1,6 +1,7 @@
 """Carries requests to the node that runs an instance's lead, and reply events back. No other node sees them."""
 
 import hashlib
+import zlib
 from collections.abc import Callable
 from typing import Generic
 
@@ -40,7 +41,7 @@ def marks_of(request: Request) -> list[int]:
     """Digests of ever longer starts of a chat, with which copies can be compared without being sent its text."""
     digest, marks = hashlib.blake2b(digest_size=6), []
     for message in request.messages if isinstance(request, ChatRequest) else ():
-        text = f"{message.role}\0{message.content}\0"
+        text = f"{message.role}\0{message.content}\0{[zlib.crc32(each.data) for each in message.pictures]}"
         for start in range(0, len(text), _MARK_CHARACTERS):
             digest.update(text[start : start + _MARK_CHARACTERS].encode())
             marks.append(int.from_bytes(digest.digest()))

@@ -1,7 +1,7 @@
 """What an engine must do for one shard. Scheduling, sampling and transport know nothing more of it."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from msgspec import Struct
@@ -18,6 +18,25 @@ class Span(Struct, frozen=True, array_like=True):
     position: int
     rows: int
     outputs: int  # how many of its last rows need logits
+
+
+class Tile(NamedTuple):
+    """A picture, or a part of one, as rows that take the place of token embeddings."""
+
+    rows: NDArray[np.float32]
+    is_causal: bool = True  # otherwise all its rows see each other, and must be in one batch
+    # Where rows have positions in a grid: int32 [2, 4, rows], for a tile at position 0 and for each step further.
+    grid: bytes = b""
+    grid_positions: int = 0  # how many the tile takes up
+
+
+class PictureRows(Struct, frozen=True, array_like=True):
+    """Says that a batch has one span, and that it is rows of a `Tile`."""
+
+    first: int  # within the tile
+    is_causal: bool
+    grid: bytes
+    grid_positions: int
 
 
 class Tuning(Struct, frozen=True):
@@ -45,7 +64,7 @@ class Stage(Protocol):
     def embed(self, tokens: Rows) -> Rows:
         """The hidden states that a split model's first stage would make of these tokens, and which it also takes."""
 
-    def run(self, spans: Sequence[Span], rows: Rows) -> NDArray[np.float32]:
+    def run(self, spans: Sequence[Span], rows: Rows, picture: PictureRows | None = None) -> NDArray[np.float32]:
         """Hidden states for every row or, at the end, logits for the output rows. A tensor rank gives its own.
 
         The result belongs to the stage. The caller may change it, and must be done with it before the next call.
@@ -72,3 +91,12 @@ class Encoder(Protocol):
 
     def encode(self, texts: Sequence[list[int]]) -> NDArray[np.float32]:
         """One pooled vector for each text."""
+
+
+class Projector(Protocol):
+    """Turns RGB pictures into tiles."""
+
+    def lay_out(self, width: int, height: int) -> list[str | int]:
+        """The text around and between the tiles, and each tile's count of rows. Quick."""
+
+    def encode(self, width: int, height: int, pixels: bytes) -> Iterator[Tile]: ...

@@ -8,6 +8,7 @@ KvType = Literal["f16", "q8_0"]
 TuningGoal = Literal["balanced", "prompts", "replies", "off"]
 MAX_SEQUENCES = 64
 MAX_GUESSES = 31  # in one batch
+PICTURE_CACHE_BYTES = 1 << 28  # of encoded pictures, on the lead
 
 
 class Capacity(Struct, frozen=True):

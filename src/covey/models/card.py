@@ -4,7 +4,7 @@ import msgspec
 from msgspec import Struct
 
 from covey.models import families
-from covey.models.checkpoint import EMBEDDING, OUTPUT, Checkpoint, split_layer_name
+from covey.models.checkpoint import EMBEDDING, OUTPUT, Checkpoint, of_projector, split_layer_name
 from covey.models.hyperparameters import Hyperparameters, Pooling
 from covey.models.ids import ModelId, parse_model_id
 from covey.models.listing import Listing, SamplingDefaults, Size
@@ -53,6 +53,7 @@ class ModelCard(Struct, frozen=True, kw_only=True):
     tensor_split: TensorSplit = TensorSplit()
     expert_use: float = 1.0  # the share of the experts that one token uses
     pooling: Pooling | None = None
+    projector_bytes: int = 0  # of a model that takes pictures
 
     @property
     def rewinds(self) -> bool:
@@ -75,7 +76,7 @@ class ModelCard(Struct, frozen=True, kw_only=True):
             supports_tensor=self.tensor_split.refusal is None,
             family=self.architecture,
             quantization=self.quantization,
-            capabilities=("embedding",) if self.pooling else ("text",),
+            capabilities=("embedding",) if self.pooling else ("text", "vision") if self.projector_bytes else ("text",),
             sampling_defaults=msgspec.convert(advice, SamplingDefaults),
         )
 
@@ -151,6 +152,7 @@ def describe(model_id: str, source: Source, checkpoint: Checkpoint) -> ModelCard
     hyper, tensors = checkpoint.hyper, checkpoint.tensors
     family, embedding = families.family_of(hyper), tensors[EMBEDDING]
     outside_layers = sum(tensor.size for name, tensor in tensors.items() if split_layer_name(name) is None)
+    projector_bytes = sum(tensor.size for tensor in of_projector(tensors).values())
     file_type = hyper.metadata.get("general.file_type")
     file_type_name = FILE_TYPES.get(file_type.data, "") if file_type and isinstance(file_type.data, int) else ""
     layers, unsplittable = _describe_layers(checkpoint), families.why_unsplittable(checkpoint)
@@ -169,8 +171,9 @@ def describe(model_id: str, source: Source, checkpoint: Checkpoint) -> ModelCard
         layers=layers,
         embedding_bytes=embedding.size,
         placeholder_bytes=placeholder_table(hyper.width, embedding.rows).size,
+        projector_bytes=projector_bytes,
         # Tied embeddings count again here: llama.cpp copies them to repack them or to put them on a GPU.
-        output_bytes=outside_layers - (embedding.size if OUTPUT in tensors else 0),
+        output_bytes=outside_layers - projector_bytes - (embedding.size if OUTPUT in tensors else 0),
         largest_tensor_bytes=max(tensor.size for tensor in tensors.values()),
         # llama.cpp computes logits for every token of an embedding model that has an output layer.
         activation_values=_activation_values(hyper) + 2 * embedding.rows * (hyper.pooling == "last"),

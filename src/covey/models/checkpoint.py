@@ -1,8 +1,8 @@
 """A model as llama.cpp would see it, whatever format it is stored in."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 from covey.errors import bad_model
 from covey.models.files import Files
@@ -12,6 +12,9 @@ from covey.models.hyperparameters import Hyperparameters
 
 EMBEDDING, OUTPUT = "token_embd.weight", "output.weight"
 GGUF_VOCABULARY = "vocabulary.gguf"
+# A vision model's projector is a model of its own. Its tensors and its settings have this before their names.
+PROJECTOR = "projector/"
+_Entry = TypeVar("_Entry")
 
 
 class Structure(Protocol):
@@ -36,6 +39,10 @@ class Checkpoint(Structure, Protocol):
         """The publisher's advice for temperature, top_k, top_p and min_p."""
 
 
+def of_projector(entries: Mapping[str, _Entry]) -> dict[str, _Entry]:
+    return {name.removeprefix(PROJECTOR): entry for name, entry in entries.items() if name.startswith(PROJECTOR)}
+
+
 def split_layer_name(name: str) -> tuple[int, str] | None:
     """`blk.3.attn_q.weight` gives (3, "attn_q.weight"); a tensor outside the layers gives None."""
     prefix, _, rest = name.partition(".")
@@ -44,7 +51,7 @@ def split_layer_name(name: str) -> tuple[int, str] | None:
 
 
 class GgufCheckpoint:
-    def __init__(self, files: Files, parts: Sequence[str]) -> None:
+    def __init__(self, files: Files, parts: Sequence[str], projector: str | None = None) -> None:
         with ThreadPoolExecutor(8) as pool:
             headers = list(pool.map(lambda part: read_header(files, part), parts))
         metadata = headers[0].metadata
@@ -60,6 +67,11 @@ class GgufCheckpoint:
             for part, header in zip(parts, headers, strict=True)
             for name, offset in header.offsets.items()
         }
+        if projector:
+            header = read_header(files, projector)
+            metadata.update((PROJECTOR + key, value) for key, value in header.metadata.items())
+            self.tensors |= {PROJECTOR + name: tensor for name, tensor in header.tensors.items()}
+            self._places |= {PROJECTOR + name: (projector, offset) for name, offset in header.offsets.items()}
 
     def read_rows(self, name: str, start: int, stop: int) -> bytes:
         part, offset = self._places[name]

@@ -7,7 +7,7 @@ that is missing here could give wrong logits with no error. Such a model runs wh
 from dataclasses import dataclass
 from typing import Literal
 
-from covey.models.checkpoint import EMBEDDING, OUTPUT, Structure, split_layer_name
+from covey.models.checkpoint import EMBEDDING, OUTPUT, PROJECTOR, Structure, split_layer_name
 from covey.models.hyperparameters import Hyperparameters
 
 ROPE_TABLES = ("rope_freqs.weight", "rope_factors_long.weight", "rope_factors_short.weight")
@@ -86,6 +86,6 @@ def why_unsplittable(model: Structure) -> str | None:
         return "its weights are stored in a rotated basis"
     known = (EMBEDDING, OUTPUT, "output.bias", "output_norm.weight", *ROPE_TABLES)
     for name in model.tensors:
-        if name not in known and split_layer_name(name) is None:
+        if name not in known and split_layer_name(name) is None and not name.startswith(PROJECTOR):
             return f"it has a tensor that belongs to no layer, {name}"
     return None

@@ -86,7 +86,7 @@ def parse_config(raw: dict[str, Any]) -> Config:
     """Refuses any setting that llama.cpp would silently compute differently."""
     if str(raw.get("model_type")) not in _ARCHITECTURES:
         raise bad_model(
-            f"covey imports safetensors checkpoints of {', '.join(_ARCHITECTURES)} and bert, and this one is "
+            f"covey imports safetensors checkpoints of {', '.join(_ARCHITECTURES)}, bert and SmolVLM, and this one is "
             f"{raw.get('model_type')}. Use a GGUF file of the model."
         )
     try:

@@ -105,22 +105,24 @@ class Import:
 
 
 class ImportedCheckpoint(Import):
+    _trunk = "model"
+
     def __init__(self, files: Files, parts: Sequence[str], mix: str, quantize: Quantizer, raw: dict[str, Any]) -> None:
         self._config = parse_config(raw)
         super().__init__(files, parts, mix, quantize)
         self.hyper = Hyperparameters(to_metadata(self._config))
         tied = self._config.tie_word_embeddings or "lm_head.weight" not in self._stored.tensors
-        self._add(EMBEDDING, "output" if tied else "token_embd", Recipe(["model.embed_tokens.weight"]))
+        self._add(EMBEDDING, "output" if tied else "token_embd", Recipe([f"{self._trunk}.embed_tokens.weight"]))
         if self._config.rope.kind == "llama3":
             self.tensors[_ROPE_DIVISORS] = Tensor((self._config.head_size // 2,), F32)
         for layer in range(self.hyper.layers):
             self._add_layer(layer)
-        self._add("output_norm.weight", "output_norm", Recipe(["model.norm.weight"]))
+        self._add("output_norm.weight", "output_norm", Recipe([f"{self._trunk}.norm.weight"]))
         if not tied:
             self._add(OUTPUT, "output", Recipe(["lm_head.weight"]))
 
     def _add_layer(self, layer: int) -> None:
-        config, prefix = self._config, f"model.layers.{layer}"
+        config, prefix = self._config, f"{self._trunk}.layers.{layer}"
         modules = _ATTENTION | (_HEAD_NORMS if config.architecture.startswith("qwen3") else {})
         if config.experts:
             modules["ffn_gate_inp"] = "mlp.gate"

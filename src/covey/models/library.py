@@ -13,12 +13,13 @@ import msgspec
 from covey.errors import CoveyError, Fault
 from covey.models.bert_import import POOLING_FILES
 from covey.models.files import LocalFiles
+from covey.models.gguf_names import QUANTIZATION_NAME, gguf_stem, is_projector, projectors_for
 from covey.models.hf_import import VOCABULARY_FILES
 from covey.models.ids import LOCAL
-from covey.models.source import QUANTIZATION_NAME, gguf_stem
+from covey.models.smolvlm_import import PROCESSOR_FILES
 
 _CACHED_REPO = re.compile(r"models--([\w.-]+?)--([\w.-]+)")
-_OLLAMA_WEIGHTS = "application/vnd.ollama.image.model"
+_OLLAMA_PREFIXES = {"application/vnd.ollama.image.model": "", "application/vnd.ollama.image.projector": "mmproj-"}
 
 
 class Find(NamedTuple):
@@ -59,7 +60,9 @@ def _model_files(entry: Path) -> dict[str, Path]:
         real = entry.resolve() if gguf_stem(entry.resolve().name) else entry
         siblings = _visible(real.parent) if stem and real.stem != gguf_stem(real.name) else [real]
         paths = {path.name: path for path in siblings if gguf_stem(path.name) == gguf_stem(real.name)}
-    wanted = (*VOCABULARY_FILES, *POOLING_FILES, "model.safetensors.index.json")
+        beside = {path.name: path for path in _visible(real.parent)}
+        paths |= {name: beside[name] for name in projectors_for(real.name, beside)[:1]}
+    wanted = (*VOCABULARY_FILES, *POOLING_FILES, *PROCESSOR_FILES, "model.safetensors.index.json")
     files = {name: path for name, path in paths.items() if (_is_weights(name) or name in wanted) and path.is_file()}
     return files if any(map(_is_weights, files)) else {}
 
@@ -71,8 +74,8 @@ def _ollama_files(root: Path, model: Path) -> dict[str, Path]:
         with contextlib.suppress(OSError, msgspec.DecodeError):
             for layer in msgspec.json.decode(tag.read_bytes(), type=_Manifest).layers:
                 blob = root / "blobs" / re.sub(r"\W", "-", layer.digest)
-                if layer.media_type == _OLLAMA_WEIGHTS and blob.is_file():
-                    files[f"{tag.name}.gguf"] = blob
+                if layer.media_type in _OLLAMA_PREFIXES and blob.is_file():
+                    files[f"{_OLLAMA_PREFIXES[layer.media_type]}{tag.name}.gguf"] = blob
     return files
 
 
@@ -97,8 +100,9 @@ class Library:
 
         for folder in self._folders:
             for entry in _visible(folder):
-                if (stem := gguf_stem(entry.name)) and "mmproj" in stem.lower():
+                if is_projector(entry.name):
                     continue
+                stem = gguf_stem(entry.name)
                 # LM Studio keeps publisher/repository/file.gguf.
                 inside = [path for path in _visible(entry) if _visible(path) or _is_weights(path.name)]
                 is_publisher = all(_visible(path) and not QUANTIZATION_NAME.fullmatch(path.name) for path in inside)

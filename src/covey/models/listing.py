@@ -65,7 +65,8 @@ class Listing(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=Tru
             return self
         keys = ("family", "base_model", "capabilities", "reasoning_dialect", "sampling_defaults")
         unset = Listing(model_id="")
-        return replace(self, **{key: value for key in keys if (value := getattr(written, key)) != getattr(unset, key)})
+        advised = replace(self, **{key: own for key in keys if (own := getattr(written, key)) != getattr(unset, key)})
+        return replace(advised, capabilities=tuple(dict.fromkeys((*self.capabilities, *advised.capabilities))))
 
 
 # exo's keys for what covey reads from the model itself, or never does.

@@ -3,14 +3,14 @@
 import math
 
 from covey.models import families
-from covey.models.checkpoint import EMBEDDING, OUTPUT, Structure, split_layer_name
+from covey.models.checkpoint import EMBEDDING, OUTPUT, PROJECTOR, Structure, of_projector, split_layer_name
 from covey.models.ggml_types import F16, TYPES, Tensor
 from covey.models.gguf_format import BOOL, FLOAT32, INT32, STRING, UINT32, Metadata, Value
 from covey.models.pieces import FilePlan, Piece
 from covey.models.shard import Shard
 from covey.models.tensor_split import Splitter
 
-WEIGHTS_FILE, EMBEDDINGS_FILE = "weights.gguf", "embeddings.gguf"
+WEIGHTS_FILE, EMBEDDINGS_FILE, PROJECTOR_FILE = "weights.gguf", "embeddings.gguf", "projector.gguf"
 EMBEDDING_SCALE = "covey.embedding_scale"
 PLACEHOLDER_VOCABULARY = 32
 _PER_LAYER_KEYS = (
@@ -93,8 +93,16 @@ def _layer_pieces(model: Structure, shard: Shard) -> dict[str, Piece]:
 
 
 def plan_shard(model: Structure, shard: Shard) -> dict[str, FilePlan]:
+    files = _plan_text(model, shard)
+    if shard.is_lead and (tensors := of_projector(model.tensors)):
+        pieces = {name: Piece(tensor, PROJECTOR + name) for name, tensor in tensors.items()}
+        files[PROJECTOR_FILE] = FilePlan(of_projector(model.hyper.metadata), pieces)
+    return files
+
+
+def _plan_text(model: Structure, shard: Shard) -> dict[str, FilePlan]:
     hyper, tensors = model.hyper, model.tensors
-    everything = {name: Piece(tensor, name) for name, tensor in tensors.items()}
+    everything = {name: Piece(tensor, name) for name, tensor in tensors.items() if not name.startswith(PROJECTOR)}
     if families.why_unsplittable(model):
         assert shard.is_whole
         return {WEIGHTS_FILE: FilePlan(hyper.metadata, everything)}

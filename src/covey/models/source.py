@@ -12,13 +12,13 @@ from covey.models.bert_import import ImportedBert
 from covey.models.checkpoint import Checkpoint, GgufCheckpoint
 from covey.models.files import Files, parse_json_object, read_whole
 from covey.models.gguf_format import read_header
+from covey.models.gguf_names import GGUF_NAME, QUANTIZATION_NAME, gguf_stem, is_model, projectors_for
 from covey.models.hf_import import VOCABULARY_FILES, ImportedCheckpoint
 from covey.models.ids import ModelId
 from covey.models.quantization import DEFAULT_IMPORT, FILE_TYPES, IMPORT_TYPES, Quantizer
+from covey.models.smolvlm_import import SMOLVLM_TYPES, ImportedSmolVlm
 
 DEFAULT_GGUF = "Q4_K_M"
-_GGUF_NAME = re.compile(r"(.+?)(?:-\d{5}-of-(\d{5}))?\.gguf", re.IGNORECASE | re.DOTALL)
-QUANTIZATION_NAME = re.compile(r"(?<![A-Z0-9])(?:UD-)?(?:[IT]?Q\d|B?F(?:16|32)|MXFP4)\w*", re.IGNORECASE | re.ASCII)
 _OLLAMA_DEFAULT = "latest"
 _SAFETENSORS_INDEX = "model.safetensors.index.json"
 
@@ -38,10 +38,15 @@ class LocalOrigin(Struct, frozen=True, tag=True):
 class Selection(Struct, frozen=True):
     parts: tuple[str, ...]
     import_type: str | None = None  # set for safetensors
+    projector: str | None = None  # of a GGUF model that takes pictures
+
+    @property
+    def weights(self) -> tuple[str, ...]:
+        return (*self.parts, self.projector) if self.projector else self.parts
 
     def files_read(self, files: Files) -> list[str]:
         extras = [name for name in VOCABULARY_FILES if name in files.names] if self.import_type else []
-        return [*self.parts, *extras]
+        return [*self.weights, *extras]
 
 
 class Source(Struct, frozen=True):
@@ -63,21 +68,15 @@ class Source(Struct, frozen=True):
             name, version = origin.repo, origin.revision
         else:
             name, version = f"local/{origin.name}", f"{origin.fingerprint} {origin.stamp}"
-        identity = msgspec.json.encode([name, version, self.selection.parts, self.selection.import_type])
+        identity = msgspec.json.encode([name, version, self.selection.weights, self.selection.import_type])
         readable = re.sub(r"[^\w.-]", "-", name, flags=re.ASCII)[:80]
         return f"{readable}-{hashlib.sha256(identity).hexdigest()[:16]}"
-
-
-def gguf_stem(name: str) -> str | None:
-    """A GGUF file's name without its part number and extension."""
-    match = _GGUF_NAME.fullmatch(name)
-    return match[1] if match else None
 
 
 def _gguf_models(names: Sequence[str]) -> dict[str, list[str]]:
     models: dict[str, list[str]] = {}
     for name in sorted(names):
-        if (stem := gguf_stem(name)) and not re.search(r"mmproj|imatrix$", stem.rpartition("/")[2], re.IGNORECASE):
+        if (stem := gguf_stem(name)) and is_model(name):
             numbered = len(name) > len(f"{stem}.gguf")
             # A repository may hold one model both whole and in parts.
             models.setdefault(f"{stem}-of-{name[-10:-5]}" if numbered else stem, []).append(name)
@@ -85,7 +84,7 @@ def _gguf_models(names: Sequence[str]) -> dict[str, list[str]]:
 
 
 def _complete(parts: list[str]) -> Selection:
-    match = _GGUF_NAME.fullmatch(parts[0])
+    match = GGUF_NAME.fullmatch(parts[0])
     if match and match[2] and int(match[2]) != len(parts):
         raise bad_model(f"{match[1]} comes in {int(match[2])} parts, but {len(parts)} are here.")
     return Selection(tuple(parts))
@@ -108,6 +107,19 @@ def _pick_gguf(files: Files, models: dict[str, list[str]], tag: str | None) -> S
     return None
 
 
+def _projector(files: Files, model: str) -> str | None:
+    for name in projectors_for(model, files.names):
+        try:
+            sees = read_header(files, name).metadata.get("clip.has_vision_encoder")
+        except CoveyError as error:
+            if error.fault != Fault.BAD_MODEL:  # a damaged projector need not keep the model from reading text
+                raise
+        else:
+            if sees and sees.data:
+                return name
+    return None
+
+
 def _safetensors_parts(files: Files) -> tuple[str, ...]:
     if "model.safetensors" in files.names:
         return ("model.safetensors",)
@@ -125,7 +137,7 @@ def _safetensors_parts(files: Files) -> tuple[str, ...]:
 def select_files(model: ModelId, files: Files) -> Selection:
     models = _gguf_models(files.names)
     if picked := _pick_gguf(files, models, model.tag):
-        return picked
+        return Selection(picked.parts, projector=_projector(files, picked.parts[0]))
     if parts := _safetensors_parts(files):
         if model.tag and model.tag not in IMPORT_TYPES:
             raise CoveyError(f"Cannot import {model.name} as {model.tag}. Choose from {', '.join(IMPORT_TYPES)}.")
@@ -155,10 +167,11 @@ def tags_of(files: Files) -> list[str | None]:
 
 def open_checkpoint(files: Files, selection: Selection, quantize: Quantizer) -> Checkpoint:
     if not selection.import_type:
-        return GgufCheckpoint(files, selection.parts)
+        return GgufCheckpoint(files, selection.parts, selection.projector)
     for required in ("config.json", "tokenizer.json"):
         if required not in files.names:
             raise bad_model(f"The checkpoint has no {required}.")
     config = parse_json_object("config.json", read_whole(files, "config.json"))
-    importer = ImportedBert if config.get("model_type") == "bert" else ImportedCheckpoint
+    kind = config.get("model_type")
+    importer = ImportedBert if kind == "bert" else ImportedSmolVlm if kind in SMOLVLM_TYPES else ImportedCheckpoint
     return importer(files, selection.parts, selection.import_type, quantize, config)

@@ -43,7 +43,9 @@ def _scheduler(start: Start, stage: Stage, tuning: Tuning, stages: int, channel:
     takes_back = stage.takes_back and not any(layer.state_bytes for layer in card.layers)
     traits = Traits(stages, stage.rewinds and card.rewinds, takes_back)
     scheduler = Scheduler(capacity, traits, tuning, loading.load_draft(start))
-    Intake(loading.load_tokenizer(start), capacity.context, card.vocabulary).start(channel, inbox)
+    tokenizer = loading.load_tokenizer(start)
+    viewer = loading.load_viewer(start, stage, tokenizer, tuning)
+    Intake(tokenizer, capacity.context, card.vocabulary, viewer=viewer).start(channel, inbox)
     channel.report_busy(False)
     return scheduler
 

@@ -35,7 +35,10 @@ class Draft:
         # The same draws as the real sampler's make the same choices wherever the models nearly agree.
         sampler, guesses = Sampler(sampling), list[int]()
         while len(guesses) < count:
-            started, rows = time.perf_counter(), np.minimum(unread, self._vocabulary - 1).astype(np.int32)
+            started, rows = (
+                time.perf_counter(),
+                np.array([min(max(0, each), self._vocabulary - 1) for each in unread], np.int32),
+            )
             logits = self._stage.run([Span(0, len(self._tokens), len(rows), 1)], rows)[0, : self._vocabulary]
             self._tokens += unread
             if len(self._tokens) < len(tokens) or not np.isfinite(logits.max()):

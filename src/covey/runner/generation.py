@@ -11,6 +11,7 @@ from covey.chat.reply import Call, Content, Finished, FinishReason, Part, Prompt
 from covey.chat.request import ChatRequest
 from covey.chat.stops import StopFilter
 from covey.chat.tokenizer import Tokenizer
+from covey.engines.stage import Tile
 from covey.errors import CoveyError, Failure, Fault
 from covey.hardware.host import peak_memory
 from covey.runner.protocol import Ticket
@@ -38,6 +39,7 @@ class Generation:
         self.length_limit = min(context, len(prompt) + (context if request.max_tokens is None else request.max_tokens))
         self.lookup = Lookup(self.tokens) if request.speculates else None
         self.tracer = Tracer() if request.is_traced else None
+        self.tiles: dict[int, Tile] = {}  # of its pictures, by the index of their first rows, ascending
         self.is_over = False
         self.guessed_tokens = self.accepted_guesses = self._cached_tokens = 0
         self._stop_tokens = tokenizer.format.stop_tokens
@@ -56,6 +58,17 @@ class Generation:
             self._read(token)
         self._reported = len(self.tokens)
         self._started_at = self._first_token_at = 0.0
+
+    def text_ahead(self, index: int) -> int:
+        """How many tokens from there on come before any row of a picture."""
+        if self.tokens[index] < 0:
+            return 0
+        return next((start for start in self.tiles if start > index), len(self.tokens)) - index
+
+    def tile_at(self, index: int) -> tuple[Tile, int]:
+        """And which of its rows that is."""
+        start = max(start for start in self.tiles if start <= index)
+        return self.tiles[start], index - start
 
     def mark_started(self, cached_tokens: int) -> None:
         if not self._started_at:

@@ -2,9 +2,11 @@
 
 import queue
 import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NoReturn
 
-from covey.chat.prompt import MAX_CHARACTERS_PER_TOKEN, PromptBuilder, too_long
+from covey.chat.prompt import MAX_CHARACTERS_PER_TOKEN, NOT_A_VISION_MODEL, Prompt, PromptBuilder, too_long
 from covey.chat.reading import Reader
 from covey.chat.reply import Accepted, Finished, ReplyEvent, Tokenized
 from covey.chat.request import ChatRequest, EmbeddingRequest
@@ -13,21 +15,39 @@ from covey.errors import CoveyError, Failure, Fault
 from covey.runner.channel import Channel
 from covey.runner.embedding import Embedding
 from covey.runner.generation import Generation
-from covey.runner.protocol import Cancel, Events, Submit
+from covey.runner.protocol import Cancel, Events, Submit, Ticket
+from covey.runner.viewer import Viewer
 
 
 class Intake:
-    def __init__(self, tokenizer: Tokenizer, context: int, vocabulary: int, embeds: bool = False) -> None:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        context: int,
+        vocabulary: int,
+        embeds: bool = False,
+        viewer: Viewer | str = NOT_A_VISION_MODEL,
+    ) -> None:
+        """In place of a viewer goes the reason why there is none."""
         self._tokenizer, self._context, self._embeds = tokenizer, context, embeds
-        self._prompts = PromptBuilder(tokenizer, context, vocabulary)
+        self._viewer = viewer if isinstance(viewer, Viewer) else None
+        self._viewing: set[Ticket] = set()
+        self._building = threading.Lock()
+        self._prompts = PromptBuilder(tokenizer, context, vocabulary, viewer if isinstance(viewer, str) else None)
         self._reader = Reader(tokenizer, self._prompts, vocabulary)
 
-    def prepare(self, submit: Submit) -> Generation | Embedding | list[ReplyEvent]:
+    def prepare(
+        self, submit: Submit, is_wanted: Callable[[], bool] = lambda: True
+    ) -> Generation | Embedding | list[ReplyEvent]:
         """Work for the lead, or the whole answer."""
         request = submit.request
         if isinstance(request, ChatRequest) and request.only_tokenizes:
-            count = len(tokens := self._prompts.build(request).tokens)
-            return [Accepted(count), Tokenized(tokens), Finished("stop", [], 0, count, 0, 0, 0)]
+            count = len(tokens := self._build(request, None)[0].tokens)
+            return [
+                Accepted(count),
+                Tokenized([max(-1, token) for token in tokens]),
+                Finished("stop", [], 0, count, 0, 0, 0),
+            ]
         if isinstance(request, EmbeddingRequest) != self._embeds:
             raise CoveyError(
                 "This is an embedding model, so it writes no text."
@@ -36,16 +56,28 @@ class Intake:
             )
         if isinstance(request, EmbeddingRequest):
             return Embedding(submit.ticket, [self._document(text, request.truncates) for text in request.texts])
-        prompt = self._prompts.build(request)
+        prompt, places = self._build(request, self._context)
         if not prompt.tokens:
             raise CoveyError("prompt: it is empty, and this model has no token that starts a text.")
         if len(prompt.tokens) >= self._context:
             raise too_long(self._context, f"{len(prompt.tokens)} tokens")
         self._prompts.check_tokens(request.sampling.logit_bias, "logit_bias")
-        reading = self._reader.begin(request, prompt, submit.already_sent)
-        return Generation(
+        with self._building:
+            reading = self._reader.begin(request, prompt, submit.already_sent)
+        generation = Generation(
             submit.ticket, request, prompt.tokens, self._tokenizer, self._context, submit.already_sent, reading
         )
+        if self._viewer and places:
+            generation.tiles = self._viewer.encode(places, is_wanted)
+        return generation
+
+    def _build(self, request: ChatRequest, most: int | None) -> tuple[Prompt, list[tuple[int, bytes]]]:
+        with self._building:
+            prompt = self._prompts.build(request)
+        if not self._viewer or not prompt.pictures:
+            return prompt, []
+        tokens, places = self._viewer.lay_out(prompt, most)
+        return prompt._replace(tokens=tokens), places
 
     def _document(self, text: str, truncates: bool) -> list[int]:
         limit = MAX_CHARACTERS_PER_TOKEN * self._context
@@ -61,7 +93,7 @@ class Intake:
     def start(self, channel: Channel, inbox: queue.SimpleQueue[Any]) -> None:
         def take(submit: Submit) -> None:
             try:
-                prepared = self.prepare(submit)
+                prepared = self.prepare(submit, lambda: submit.ticket in self._viewing)
             except CoveyError as error:
                 prepared = [error.failure]
             except Exception as error:
@@ -71,12 +103,27 @@ class Intake:
             else:
                 inbox.put(prepared)
 
+        def view(submit: Submit) -> None:
+            if submit.ticket in self._viewing:
+                take(submit)
+            try:
+                self._viewing.remove(submit.ticket)
+            except KeyError:  # its cancellation may have reached the lead before it
+                inbox.put(Cancel(submit.ticket))
+
         def work() -> NoReturn:
+            eyes = ThreadPoolExecutor(1)  # encoding takes long, and requests of text alone do not wait for it
             while True:
                 match channel.commands.get():
+                    case Submit(ticket, ChatRequest(messages=messages)) as submit if self._viewer and any(
+                        each.pictures for each in messages
+                    ):
+                        self._viewing.add(ticket)
+                        eyes.submit(view, submit)
                     case Submit() as submit:
                         take(submit)
                     case Cancel() as cancel:
+                        self._viewing.discard(cancel.ticket)
                         inbox.put(cancel)
 
         threading.Thread(target=work, daemon=True).start()

@@ -85,7 +85,7 @@ class Lead:
 
     def _send(self, batch: Batch) -> None:
         self._in_flight.append((batch, time.perf_counter(), not self._in_flight))
-        self._to_first_stage(Frame(batch.step, np.array(batch.tokens, np.int32).tobytes(), are_tokens=True))
+        self._to_first_stage(Frame(batch.step, batch.rows.tobytes(), are_tokens=batch.step.picture is None))
 
     def _finish(self, batch: Batch, started: float, was_alone: bool, frame: Frame) -> None:
         if frame.step.spans != batch.step.spans:
@@ -93,7 +93,7 @@ class Lead:
         taken_at = time.perf_counter()
         logits = self._compute(batch.step, frame.array())
         now = time.perf_counter()
-        if was_alone and len(logits) == len(batch.tokens) > 0:
+        if was_alone and len(logits) == len(batch.rows) > 0:
             self._scheduler.pace.observe(len(logits), now - started)
         timing = (started, now, *(self._ranks_spent or stages_spent(frame, started, taken_at, now)))
         for entry in batch.entries:

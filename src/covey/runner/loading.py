@@ -5,20 +5,23 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from covey.chat.prompt import NOT_A_VISION_MODEL
 from covey.chat.tokenizer import Tokenizer
 from covey.cluster import reports
 from covey.engines.llamacpp.encoder import LlamaEncoder
+from covey.engines.llamacpp.projector import LlamaProjector
 from covey.engines.llamacpp.stage import LlamaStage
 from covey.engines.llamacpp.tokenizer import GgufTokenizer
 from covey.engines.llamacpp.tuning import tune
 from covey.engines.stage import AllReduce, Encoder, Stage, Tuning
-from covey.errors import bad_model
+from covey.errors import CoveyError, bad_model
 from covey.hardware.devices import Offload
 from covey.models.checkpoint import GGUF_VOCABULARY
 from covey.models.shard import Shard
 from covey.runner.channel import Channel
 from covey.runner.draft import Draft
 from covey.runner.protocol import Start
+from covey.runner.viewer import Viewer
 
 # Rows are nearly free on a GPU.
 _GPU_TUNING = Tuning(chunk_rows=256, costs=(1, 1.1, 1.3, 1.7, 2.2, 3))
@@ -61,6 +64,21 @@ def load_stage(start: Start, tuning: Tuning, channel: Channel, all_reduce: AllRe
     channel.report(reports.RunnerWarmingUp())
     stage.warm_up()
     return stage
+
+
+def load_viewer(start: Start, stage: Stage, tokenizer: Tokenizer, tuning: Tuning) -> Viewer | str:
+    """Or the reason why there is none. The model then still reads text."""
+    if not start.projector or not isinstance(stage, LlamaStage):
+        return NOT_A_VISION_MODEL
+    path, markers = (
+        Path(os.fsdecode(start.projector)),
+        [*tokenizer.format.special_tokens, *tokenizer.format.added_tokens],
+    )
+    rows, offload = start.instance.capacity.batch_rows, start.assignment.allocation.offload
+    try:
+        return Viewer(LlamaProjector(path, stage, markers, rows, tuning, offload), tokenizer)
+    except CoveyError as error:
+        return str(error)
 
 
 def load_encoder(start: Start) -> Encoder:

@@ -48,6 +48,13 @@ def common_length(one: Sequence[int], other: Sequence[int]) -> int:
     return low
 
 
+def outside_pictures(tokens: Sequence[int], length: int) -> int:
+    """The longest length, up to this one, that ends inside no picture. Its rows may share one position."""
+    while 0 < length < len(tokens) and tokens[length] < 0 and tokens[length - 1] < 0:
+        length -= 1
+    return length
+
+
 def count_cells(prefixes: Iterable[tuple[Slot, int]]) -> int:
     """The cells under these slots' first so many tokens, counting shared ones once."""
     lengths: dict[int, int] = {}
@@ -78,7 +85,10 @@ class PrefixCache:
 
     def find(self, tokens: list[int]) -> Match:
         """The last token is never reused, because its logits are wanted."""
-        commons = {slot: min(len(tokens) - 1, common_length(slot.tokens, tokens)) for slot in self._slots}
+        commons = {
+            slot: outside_pictures(tokens, min(len(tokens) - 1, common_length(slot.tokens, tokens)))
+            for slot in self._slots
+        }
         lengths = {slot: self._reusable(slot, common) for slot, common in commons.items()}
         best = max(self._slots, key=lambda slot: (lengths[slot], not slot.is_busy, -len(slot.tokens)))
         return Match(best if lengths[best] else None, lengths[best], max(commons.values()))
@@ -137,7 +147,8 @@ class PrefixCache:
             slot = min(
                 (slot for slot in self._slots if slot.tokens and not slot.is_busy), key=lambda slot: slot.used_at
             )
-            self._cut(slot, max(0, len(slot.tokens) - max(excess, _TRIM_STEP)) if self.rewinds else 0)
+            kept = max(0, len(slot.tokens) - max(excess, _TRIM_STEP)) if self.rewinds else 0
+            self._cut(slot, outside_pictures(slot.tokens, kept))
 
     def _cut(self, slot: Slot, length: int) -> None:
         if length < len(slot.tokens):

@@ -22,6 +22,7 @@ class Start(Struct, frozen=True, kw_only=True, tag=True):
     rank: int
     weights: tuple[bytes, ...]  # paths
     in_place: bool  # the weights are the user's own files, not a folder of the store
+    projector: bytes | None
     draft_weights: tuple[bytes, ...]
     threads: int
     threads_are_free: bool  # the user did not set them, so tuning may use fewer

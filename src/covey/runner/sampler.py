@@ -103,7 +103,7 @@ class Sampler:
         if sampling.logit_bias:
             logits[self._biased[0]] += self._biased[1]
         if sampling.repetition_penalty != 1 and sampling.repetition_context_size:
-            recent = np.unique(history[-sampling.repetition_context_size :])
+            recent = np.array([*{each for each in history[-sampling.repetition_context_size :] if each >= 0}], np.intp)
             values = logits[recent]
             logits[recent] = values * np.where(values > 0, 1 / sampling.repetition_penalty, sampling.repetition_penalty)
         if self._generated and (sampling.presence_penalty or sampling.frequency_penalty):

@@ -9,12 +9,12 @@ from numpy.typing import NDArray
 
 from covey.chat.reply import Accepted, PromptProgress
 from covey.cluster.reports import Load
-from covey.engines.stage import Span, Tuning
+from covey.engines.stage import PictureRows, Rows, Span, Tuning
 from covey.errors import Failure, Fault
 from covey.models.capacity import MAX_GUESSES, Capacity
 from covey.runner.draft import Draft
 from covey.runner.generation import Generation
-from covey.runner.prefix_cache import Match, PrefixCache, Slot, count_cells
+from covey.runner.prefix_cache import Match, PrefixCache, Slot, count_cells, outside_pictures
 from covey.runner.protocol import Event, Ticket
 from covey.runner.speculation import Pace
 from covey.runner.steps import Step
@@ -48,6 +48,10 @@ class Seat:
     def unsent(self) -> int:
         return len(self.generation.tokens) - len(self.slot.tokens)
 
+    @property
+    def text_ahead(self) -> int:
+        return self.generation.text_ahead(len(self.slot.tokens))
+
 
 class Entry(NamedTuple):
     seat: Seat
@@ -58,7 +62,7 @@ class Entry(NamedTuple):
 
 class Batch(NamedTuple):
     step: Step
-    tokens: list[int]
+    rows: Rows  # for the first stage
     entries: list[Entry]  # one for each span
 
 
@@ -74,7 +78,7 @@ class Scheduler:
         self._waiting = deque[Generation]()
         self._seats: list[Seat] = []  # oldest first
         self._may_admit = False
-        self._shortest_goes_next = False
+        self._shortest_goes_next = self._picture_went_last = False
         self._in_flight = self._written = 0
         self._must_drain = False
 
@@ -113,6 +117,11 @@ class Scheduler:
         group = -(-len(decoding) // self._traits.stages)
         streams = [seat for seat in decoding if seat.unsent][:group]
         prompts = self._prompt_chunks(len(streams), shares_time=bool(decoding))
+        # A picture's rows have a batch to themselves, and take turns with all else.
+        viewing = next((seat for seat in self._seats if seat.unsent and not seat.text_ahead), None)
+        self._picture_went_last = bool(viewing) and not (self._picture_went_last and (streams or prompts))
+        if viewing and self._picture_went_last:
+            return self._picture_batch(viewing, shares_time=bool(decoding))
         entries = self._with_guesses(streams, 0 if prompts else spare_cells) + prompts
         # A sliding window may drop cells during the next batch that taking wrong guesses back would need.
         self._must_drain = not self._traits.rewinds and any(entry.guesses for entry in entries)
@@ -178,7 +187,7 @@ class Scheduler:
             if rows := min(
                 room,
                 scored if is_scored else room,
-                seat.unsent,
+                seat.text_ahead,
                 *(due - len(seat.slot.tokens) for due in seat.snapshots_due),
             ):
                 entries.append(Entry(seat, rows, []))
@@ -202,7 +211,15 @@ class Scheduler:
             room, rows = room - len(entry.guesses), rows + len(entry.guesses)
         return entries
 
-    def _batch(self, entries: list[Entry]) -> Batch:
+    def _picture_batch(self, seat: Seat, shares_time: bool) -> Batch:
+        tile, first = seat.generation.tile_at(len(seat.slot.tokens))
+        room = min(self._capacity.batch_rows, self._tuning.chunk_rows if shares_time else self._tuning.best_rows)
+        rows = tile.rows[first : first + room] if tile.is_causal else tile.rows
+        self._must_drain = False
+        picture = PictureRows(first, tile.is_causal, tile.grid, tile.grid_positions)
+        return self._batch([Entry(seat, len(rows), [])], picture, rows)
+
+    def _batch(self, entries: list[Entry], picture: PictureRows | None = None, given: Rows | None = None) -> Batch:
         self.cache.evict_for(sum(entry.rows + len(entry.guesses) for entry in entries))
         edits, spans, tokens, margin = self.cache.take_edits(), [], [], 0.0
         for seat, rows, guesses, _ in entries:
@@ -219,7 +236,9 @@ class Scheduler:
                 del seat.snapshots_due[0]
                 self.cache.snapshot(slot)
         self._in_flight += 1
-        return Batch(Step(edits, spans, margin), tokens, entries)
+        return Batch(
+            Step(edits, spans, margin, picture), np.array(tokens, np.int32) if given is None else given, entries
+        )
 
     def _held_cells(self, *others: tuple[Slot, int]) -> int:
         return count_cells([*((seat.slot, len(seat.slot.tokens) + seat.slot.guessed) for seat in self._seats), *others])
@@ -247,7 +266,7 @@ class Scheduler:
             seat = Seat(self._waiting.popleft(), self.cache.open(match))
             if is_cached and not self.cache.rewinds:
                 # Where another conversation parted from this one, a third is likely to.
-                end = len(generation.tokens) - _SNAPSHOT_BEFORE_END
+                end = outside_pictures(generation.tokens, len(generation.tokens) - _SNAPSHOT_BEFORE_END)
                 fork = (
                     match.common if match.length + _WORTH_A_SNAPSHOT <= match.common <= end - _WORTH_A_SNAPSHOT else 0
                 )

@@ -4,6 +4,7 @@ A guess is kept only if the sampler picks the same token anyway, so guessing nev
 """
 
 import bisect
+import itertools
 from collections.abc import Sequence
 
 import numpy as np
@@ -85,7 +86,7 @@ class Lookup:
     def guesses(self, count: int) -> list[int]:
         # A match that runs into the end of the text is a repetition, and goes round again.
         ahead = self._tokens[self._source : self._source + count]
-        return (ahead * count)[:count]
+        return list(itertools.takewhile(lambda token: token >= 0, (ahead * count)[:count]))  # no picture's rows
 
     @staticmethod
     def _bucket(matched: int) -> int:

@@ -7,7 +7,7 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
-from covey.engines.stage import Rows, Span, Stage
+from covey.engines.stage import PictureRows, Rows, Span, Stage
 
 
 class _Edit(Struct, frozen=True, tag=True, array_like=True):
@@ -40,6 +40,7 @@ class Step(Struct, frozen=True, array_like=True):
     edits: Sequence[CacheEdit]  # applied first
     spans: Sequence[Span]
     margin: float = math.inf  # logits further than this below their row's top cannot be sampled
+    picture: PictureRows | None = None
 
 
 class Stepper:
@@ -60,4 +61,4 @@ class Stepper:
                     self._snapshots[snapshot] = self._stage.save(sequence)
                 case Restore(sequence, snapshot):
                     self._stage.restore(sequence, self._snapshots[snapshot])
-        return self._stage.run(step.spans, rows) if step.spans else np.empty((0, 0), np.float32)
+        return self._stage.run(step.spans, rows, step.picture) if step.spans else np.empty((0, 0), np.float32)

@@ -108,7 +108,7 @@ class TensorLead:
 
     def run(self, step: Step, tokens: Rows) -> NDArray[np.float32]:
         started = _start_timing(self._group)
-        rows = self._stage.embed(tokens) if step.spans else tokens
+        rows = self._stage.embed(tokens) if step.spans and not step.picture else tokens
         self._group.broadcast(msgspec.msgpack.encode(Frame(step, rows.tobytes())))
         own = self._stepper.run(step, rows)
         logits = self._logits[: len(own)]

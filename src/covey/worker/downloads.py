@@ -20,7 +20,7 @@ from covey.errors import CoveyError, Failure, Fault
 from covey.models.card import ModelCard
 from covey.models.ids import parse_model_id
 from covey.models.shard import Shard
-from covey.models.slicing import WEIGHTS_FILE
+from covey.models.slicing import PROJECTOR_FILE, WEIGHTS_FILE
 from covey.worker.shard_builder import ShardBuilder
 from covey.worker.supply import Abandoned, Effort, Supply
 
@@ -32,6 +32,7 @@ _log = logging.getLogger(__name__)
 class Weights(NamedTuple):
     paths: list[Path]
     in_place: bool
+    projector: Path | None
 
 
 @dataclass
@@ -135,7 +136,7 @@ class Downloads:
     def _fetch(self, job: _Job, effort: Effort) -> Weights:
         card, shard = job.card, job.report.shard
         if shard.is_whole and (copy := self._shelf.originals.copy_of(card.source)) and copy.loadable_paths:
-            return Weights(copy.loadable_paths, in_place=True)
+            return Weights(copy.loadable_paths, True, copy.projector_path)
         stored = self._shelf.store.model(card)
         with stored.explaining_errors():
             job.leases.enter_context((folder := stored.shard_folder(shard)).lease(effort.wait))
@@ -143,7 +144,9 @@ class Downloads:
                 if not folder.is_loadable():
                     effort.is_sharing = bool(shard.shares)
                     ShardBuilder(Supply(card, self._shelf, self._finder, effort), shard).build()
-        return Weights([folder.path / WEIGHTS_FILE], in_place=False)
+        return Weights(
+            [folder.path / WEIGHTS_FILE], False, folder.path / PROJECTOR_FILE if card.projector_bytes else None
+        )
 
     async def _run(self, job: _Job, effort: Effort, earlier: asyncio.Task[None] | None) -> None:
         if earlier:

@@ -207,6 +207,7 @@ class Supervisor:
             rank=self._rank,
             weights=tuple(map(os.fsencode, weights.paths)),
             in_place=weights.in_place,
+            projector=os.fsencode(weights.projector) if weights.projector else None,
             draft_weights=tuple(map(os.fsencode, draft_paths)),
             threads=self._view.own.cpu.threads,
             threads_are_free=workshop.settings.threads is None,

@@ -7,8 +7,9 @@ from pydantic import BaseModel, BeforeValidator, Field
 
 from covey.api import fields
 from covey.api.answering import Ask
+from covey.api.content import Content, ResultContent, join, picture_in
 from covey.chat.arguments import dump_json
-from covey.chat.request import ChatRequest, Message, Tool, ToolCall
+from covey.chat.request import ChatRequest, Message, Picture, Tool, ToolCall
 from covey.errors import CoveyError
 
 # Claude Code starts its system prompt with this, and a value that changes on every call.
@@ -23,18 +24,20 @@ class _Block(BaseModel):
     name: str = ""
     input: dict[str, Any] = {}
     tool_use_id: str = ""
-    content: Annotated[str, BeforeValidator(fields.result_text)] = ""
+    content: ResultContent = Content()
     is_error: bool | None = None
     source: Any = None
 
-    def as_text(self) -> str:
+    def read(self) -> str | Picture:
+        if self.type == "image":
+            return picture_in({"source": self.source})
         if self.type == "text":
             return self.text.partition("\n")[2] if self.text.startswith(_BILLING) else self.text
         if self.type == "document" and isinstance(self.source, dict) and self.source.get("type") == "text":
             return str(self.source.get("data", ""))
-        if self.type in ("image", "document"):
-            raise CoveyError(f"messages: `{self.type}` blocks are not supported.")
-        return self.content if self.type == "search_result" else ""
+        if self.type == "document":
+            raise CoveyError("messages: `document` blocks are supported only as plain text.")
+        return self.content.text if self.type == "search_result" else ""
 
 
 _Blocks = Annotated[
@@ -42,8 +45,8 @@ _Blocks = Annotated[
 ]
 
 
-def _text(blocks: list[_Block]) -> str:
-    return "\n".join(filter(None, (block.as_text() for block in blocks)))
+def _content(blocks: list[_Block]) -> Content:
+    return join(filter(None, (block.read() for block in blocks)))
 
 
 class _Message(BaseModel):
@@ -53,14 +56,15 @@ class _Message(BaseModel):
     def translate(self) -> Iterator[Message]:
         results = [block for block in self.content if block.type == "tool_result"]
         for result in results:
-            yield Message(
-                "tool", "Error: " * bool(result.is_error) + result.content, {"tool_call_id": result.tool_use_id}
-            )
+            content = result.content.after("Error: " * bool(result.is_error))
+            yield content.said_by("tool", extras={"tool_call_id": result.tool_use_id})
         calls = (
             ToolCall(each.id, each.name, dump_json(each.input)) for each in self.content if each.type == "tool_use"
         )
-        if (text := _text(self.content)) or not results:
-            yield Message(self.role, text, {}, "".join(block.thinking for block in self.content), tuple(calls))
+        if any(content := _content(self.content)) or not results:
+            yield content.said_by(
+                self.role, reasoning="".join(block.thinking for block in self.content), calls=tuple(calls)
+            )
 
 
 class _Tool(BaseModel):
@@ -105,7 +109,7 @@ class MessagesBody(fields.SamplingFields):
     output_format: _Format | None = None
 
     def translate(self, only_tokenizes: bool = False) -> Ask:
-        messages = [Message("system", system)] if (system := _text(self.system or [])) else []
+        messages = [system.said_by("system")] if any(system := _content(self.system or [])) else []
         messages += (each for message in self.messages for each in message.translate())
         choice, config = self.tool_choice or _ToolChoice(), self.output_config or _OutputConfig()
         tools = (

@@ -110,7 +110,7 @@ def routes(services: Services) -> APIRouter:
         )
         written = card.listing().advised_by(services.cards.written_for(model_id))
         figures = {"context_length": context, "embedding_length": card.width, "block_count": len(card.layers)}
-        thinking = ["thinking"] if "thinking" in written.capabilities else []
+        extras = [each for each in ("thinking", "vision") if each in written.capabilities]
         return {
             **dict.fromkeys(("modelfile", "parameters", "template"), ""),
             "modified_at": started,
@@ -121,7 +121,7 @@ def routes(services: Services) -> APIRouter:
                 "general.parameter_count": card.parameters,
                 **{f"{card.architecture}.{key}": value for key, value in figures.items()},
             },
-            "capabilities": ["embedding"] if card.pooling else ["completion", "tools", *thinking],
+            "capabilities": ["embedding"] if card.pooling else ["completion", "tools", *extras],
         }
 
     @router.post("/pull", openapi_extra=documented(Named))

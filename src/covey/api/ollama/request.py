@@ -6,8 +6,10 @@ from pydantic import AfterValidator, AliasChoices, Field
 
 from covey.api import fields
 from covey.api.answering import Ask
+from covey.api.content import Content, join, read_picture
 from covey.api.openai.chat_request import EarlierCall, FunctionTool
 from covey.chat.request import ChatRequest, Message, ToolCall
+from covey.errors import CoveyError
 
 # Clients add Ollama's default tag to a name that has none.
 ModelName = Annotated[
@@ -57,11 +59,14 @@ class Generating(fields.Body):
         return Ask(request, options.chosen())
 
 
-class _Message(fields.Body):
-    unsupported: ClassVar = {"images": ([],)}
+def _content(text: str | None, images: list[str] | None) -> Content:
+    return join([*map(read_picture, images or ()), text or ""])
 
+
+class _Message(fields.Body):
     role: Literal["system", "user", "assistant", "tool"]
     content: str | None = None
+    images: list[str] | None = None
     thinking: str | None = None
     tool_calls: list[EarlierCall] | None = None
     tool_call_id: str | None = None
@@ -87,7 +92,8 @@ class ChatBody(Generating):
                 if call := next((each for each in matches if given.tool_name in (None, each.name)), None):
                     unanswered.remove(call)
                     extras = {"tool_call_id": call.id}
-            messages.append(Message(given.role, given.content or "", extras, given.thinking or "", calls))
+            content = _content(given.content, given.images)
+            messages.append(content.said_by(given.role, extras=extras, reasoning=given.thinking or "", calls=calls))
         if not messages:
             return None
         continues = len(messages) > 1 and messages[-1].role == "assistant" and not messages[-1].calls
@@ -96,17 +102,23 @@ class ChatBody(Generating):
 
 
 class GenerateBody(Generating):
-    unsupported: ClassVar = {"images": ([],), "suffix": ("",), "template": ("",), "context": ([],)}
+    unsupported: ClassVar = {"suffix": ("",), "template": ("",), "context": ([],)}
 
     prompt: str | None = None
+    images: list[str] | None = None
     system: str | None = None
     raw: bool | None = None
 
     def translate(self) -> Ask | None:
-        if not self.prompt:
+        if not self.prompt and not self.images:
             return None
+        if self.raw and self.images:
+            raise CoveyError("`images` cannot go with `raw`.")
         if self.raw:
             return self._ask(prompt=self.prompt)
         return self._ask(
-            messages=(*([Message("system", self.system)] if self.system else []), Message("user", self.prompt))
+            messages=(
+                *([Message("system", self.system)] if self.system else []),
+                _content(self.prompt, self.images).said_by("user"),
+            )
         )

@@ -6,6 +6,7 @@ from pydantic import AliasChoices, BaseModel, BeforeValidator, Field, model_vali
 
 from covey.api import fields
 from covey.api.answering import Ask
+from covey.api.content import Content, MessageContent, read_result
 from covey.chat.arguments import dump_json
 from covey.chat.request import ChatRequest, Message, ToolCall
 
@@ -38,7 +39,7 @@ class EarlierCall(BaseModel):
 
 class _Message(BaseModel):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: fields.PartsText = ""
+    content: MessageContent = Content()
     name: str | None = None
     reasoning_content: str | None = Field(None, validation_alias=AliasChoices("reasoning_content", "reasoning"))
     tool_calls: list[EarlierCall] | None = None
@@ -48,7 +49,7 @@ class _Message(BaseModel):
     @classmethod
     def _read_result(cls, given: Any) -> Any:
         is_result = isinstance(given, dict) and given.get("role") == "tool" and "content" in given
-        return given | {"content": fields.result_text(given["content"])} if is_result else given
+        return given | {"content": read_result(given["content"])} if is_result else given
 
     @model_validator(mode="after")
     def _has_content(self) -> "_Message":
@@ -59,8 +60,8 @@ class _Message(BaseModel):
     def translate(self) -> Message:
         extras = self.model_dump(include={"name", "tool_call_id"}, exclude_none=True)
         role, calls = "system" if self.role == "developer" else self.role, self.tool_calls or ()
-        return Message(
-            role, self.content, extras, self.reasoning_content or "", tuple(each.translate() for each in calls)
+        return self.content.said_by(
+            role, extras=extras, reasoning=self.reasoning_content or "", calls=tuple(each.translate() for each in calls)
         )
 
 

@@ -8,6 +8,7 @@ from pydantic import BaseModel, BeforeValidator, Discriminator, Field, Tag
 
 from covey.api import fields
 from covey.api.answering import Ask
+from covey.api.content import Content, MessageContent, PartsText, ResultContent
 from covey.chat.arguments import dump_json
 from covey.chat.request import ChatRequest, Message, Tool, ToolCall
 from covey.errors import CoveyError
@@ -21,12 +22,12 @@ def _flat(namespace: str | None, name: str) -> str:
 
 class _Message(BaseModel):
     role: Literal["system", "developer", "user", "assistant"]
-    content: fields.PartsText
+    content: MessageContent
 
 
 class _Reasoning(BaseModel):
-    summary: fields.PartsText = ""
-    content: fields.PartsText = ""
+    summary: PartsText = ""
+    content: PartsText = ""
 
 
 class _Call(BaseModel):
@@ -39,7 +40,7 @@ class _Call(BaseModel):
 
 class _Result(BaseModel):
     call_id: str
-    output: Annotated[str, BeforeValidator(fields.result_text)] = ""
+    output: ResultContent = Content()
 
 
 class _Other(BaseModel):
@@ -162,9 +163,9 @@ class ResponseBody(fields.SamplingFields):
             match item:
                 case _Message(role="assistant"):
                     last = turn(is_new=bool(messages and messages[-1].content))
-                    messages.append(replace(last, content=item.content))
+                    messages.append(replace(last, content=item.content.said_by("assistant").content))
                 case _Message():
-                    messages.append(Message("user" if item.role == "user" else "system", item.content))
+                    messages.append(item.content.said_by("user" if item.role == "user" else "system"))
                 case _Reasoning() if item.content or item.summary:
                     messages.append(Message("assistant", "", reasoning=item.content or item.summary))
                 case _Call():
@@ -172,7 +173,7 @@ class ResponseBody(fields.SamplingFields):
                     call = ToolCall(item.call_id, _flat(item.namespace, item.name), arguments)
                     messages.append(replace(last, calls=(*last.calls, call)))
                 case _Result():
-                    messages.append(Message("tool", item.output, {"tool_call_id": item.call_id}))
+                    messages.append(item.output.said_by("tool", extras={"tool_call_id": item.call_id}))
                 case _Other(type="item_reference"):
                     raise CoveyError("input: `item_reference` is not supported. Send the items, with `store` off.")
         return messages

@@ -36,7 +36,9 @@ class BatchBuffer:
             logits=_pointer(self._outputs, ctypes.c_int8),
         )
 
-    def fill(self, spans: Sequence[Span], rows: Rows, output_all: bool) -> llama_cpp.llama_batch:
+    def fill(
+        self, spans: Sequence[Span], rows: Rows, output_all: bool, grid: Rows | None = None
+    ) -> llama_cpp.llama_batch:
         count = len(rows)
         self._inputs[:count] = rows
         self._outputs[:count] = output_all
@@ -50,5 +52,7 @@ class BatchBuffer:
             # Four positions a row, section by section: text is [p, p, p, 0].
             sections = self._positions[: 4 * count].reshape(4, count)
             sections[1:3], sections[3] = sections[0], 0
+            if grid is not None:
+                sections[:] = grid
         self._batch.n_tokens = count
         return self._batch

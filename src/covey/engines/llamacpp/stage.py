@@ -12,8 +12,9 @@ from numpy.typing import NDArray
 from covey.engines.llamacpp.batch import BatchBuffer
 from covey.engines.llamacpp.embeddings import EmbeddingTable
 from covey.engines.llamacpp.loading import create_context, load_model
+from covey.engines.llamacpp.positions import Positions
 from covey.engines.llamacpp.taps import HiddenStateTap, SumTap
-from covey.engines.stage import AllReduce, Rows, Span, Tuning
+from covey.engines.stage import AllReduce, PictureRows, Rows, Span, Tuning
 from covey.hardware.devices import Offload
 from covey.models.capacity import Capacity
 from covey.models.gguf_format import read_local_header
@@ -50,8 +51,11 @@ class LlamaStage:
         hook, outputs = self._tap or self._sums, capacity.outputs if shard.has_output else rows
         self._context = create_context(model, capacity, tuning, outputs, hook.callback if hook else None)
         self._memory = llama_cpp.llama_get_memory(self._context)
-        sectioned = llama_cpp.llama_model_rope_type(model) in _SECTIONED_ROPE
-        self._batch = BatchBuffer(capacity, None if shard.is_whole else self._width, sectioned)
+        self.is_sectioned = llama_cpp.llama_model_rope_type(model) in _SECTIONED_ROPE
+        self.input_width = llama_cpp.llama_model_n_embd_inp(model)  # wider, where pictures enter at several layers
+        self._token_batch = BatchBuffer(capacity, None, False)
+        self._row_batch = BatchBuffer(capacity, self.input_width, self.is_sectioned)
+        self._positions = Positions()
         looks_up = shard.takes_tokens and not shard.is_whole
         self._embeddings = EmbeddingTable(weights[0].with_name(EMBEDDINGS_FILE)) if looks_up else None
 
@@ -59,21 +63,29 @@ class LlamaStage:
         assert self._embeddings
         return self._embeddings.look_up(tokens)
 
-    def run(self, spans: Sequence[Span], rows: Rows) -> NDArray[np.float32]:
+    def run(self, spans: Sequence[Span], rows: Rows, picture: PictureRows | None = None) -> NDArray[np.float32]:
         if self._embeddings and rows.ndim == 1:
             rows = self.embed(rows)
         if self._tap is None:
-            self._decode(spans, rows)
+            self._decode(spans, rows, picture)
             return self._logits(sum(span.outputs for span in spans))
         if self._is_hybrid and len({span.rows for span in spans}) > 1:
             return self._run_by_length(spans, rows, self._tap)
-        self._decode(spans, rows)
+        self._decode(spans, rows, picture)
         return self._tap.take(len(rows))
 
-    def _decode(self, spans: Sequence[Span], rows: Rows) -> None:
+    def _decode(self, spans: Sequence[Span], rows: Rows, picture: PictureRows | None = None) -> None:
+        grid = self._positions.place(spans[0], picture) if picture and picture.grid else None
+        spans = list(map(self._positions.shift, spans)) if self.is_sectioned else spans
         # The last layer drops every row that is not an output.
-        batch = self._batch.fill(spans, rows, output_all=not self._shard.has_output)
-        if status := llama_cpp.llama_decode(self._context, batch):
+        buffer = self._token_batch if rows.ndim == 1 else self._row_batch
+        batch = buffer.fill(spans, rows, not self._shard.has_output, grid)
+        if is_open := picture and not picture.is_causal:
+            llama_cpp.llama_set_causal_attn(self._context, False)
+        status = llama_cpp.llama_decode(self._context, batch)
+        if is_open:
+            llama_cpp.llama_set_causal_attn(self._context, True)
+        if status:
             raise RuntimeError(f"llama.cpp could not compute a batch (status {status})")
         if self._sums:
             self._sums.check()
@@ -101,12 +113,14 @@ class LlamaStage:
 
     def truncate(self, sequence: int, length: int) -> None:
         assert self._memory
-        if not llama_cpp.llama_memory_seq_rm(self._memory, sequence, length, -1):
+        if not llama_cpp.llama_memory_seq_rm(self._memory, sequence, self._positions.of(sequence, length), -1):
             raise RuntimeError(f"llama.cpp cannot cut a sequence back to {length} tokens")
+        self._positions.copy(sequence, sequence, length)
 
     def copy(self, source: int, target: int, length: int) -> None:
         assert self._memory
-        llama_cpp.llama_memory_seq_cp(self._memory, source, target, 0, length)
+        llama_cpp.llama_memory_seq_cp(self._memory, source, target, 0, self._positions.of(source, length))
+        self._positions.copy(source, target, length)
 
     def save(self, sequence: int) -> bytes:
         size = llama_cpp.llama_state_seq_get_size_ext(self._context, sequence, _PARTIAL)

@@ -1,0 +1,103 @@
+"""The content of a message: text and pictures, in the parts that each dialect has."""
+
+import base64
+import contextlib
+from collections.abc import Iterable
+from typing import Annotated, Any, NamedTuple
+
+from msgspec.structs import replace
+from pydantic import BeforeValidator, JsonValue, PlainValidator
+
+from covey.chat.arguments import dump_json
+from covey.chat.pictures import check_size, open_picture
+from covey.chat.request import Message, Picture
+from covey.errors import CoveyError
+
+_PICTURE_TYPES = ("image_url", "input_image", "image")
+_WIRE_SHAPE = str | list[dict[str, Any]] | None
+
+
+class Content(NamedTuple):
+    text: str = ""
+    pictures: tuple[Picture, ...] = ()
+
+    def said_by(self, role: str, **fields: Any) -> Message:
+        if self.pictures and role == "assistant":
+            raise CoveyError("messages: an assistant's message cannot hold a picture.")
+        return Message(role, self.text, pictures=self.pictures, **fields)
+
+    def after(self, text: str) -> "Content":
+        return Content(text + self.text, tuple(replace(each, at=each.at + len(text)) for each in self.pictures))
+
+
+def read_picture(address: object) -> Picture:
+    """From a data URL, bare base64, or a web address that is fetched later."""
+    if not isinstance(address, str):
+        raise CoveyError("A picture must come as a data URL, as base64 or as a web address.")
+    if address[:8].lower().startswith(("http://", "https://")):
+        return Picture(b"", url=address)
+    encoded = "".join(address[address.find(",") + 1 :].split())
+    check_size(len(encoded) * 3 // 4)
+    try:
+        data = base64.b64decode(encoded.rstrip("=") + "==", "-_")
+    except ValueError as error:
+        raise CoveyError("A picture is not valid base64.") from error
+    open_picture(data)
+    return Picture(data)
+
+
+def picture_in(part: dict[str, Any]) -> Picture:
+    holder = part.get("image_url", part.get("source"))
+    return read_picture(holder.get("url", holder.get("data")) if isinstance(holder, dict) else holder)
+
+
+def join(pieces: Iterable[str | Picture]) -> Content:
+    """Two texts have a line break between them, and a picture has nothing around it."""
+    texts, pictures, length, follows_text = [], [], 0, False
+    for piece in pieces:
+        if isinstance(piece, str):
+            texts.append("\n" * follows_text + piece)
+            length += len(texts[-1])
+        else:
+            pictures.append(replace(piece, at=length))
+        follows_text = isinstance(piece, str)
+    return Content("".join(texts), tuple(pictures))
+
+
+def _read_part(part: Any) -> str | Picture:
+    if isinstance(part, dict) and part.get("type") in _PICTURE_TYPES:
+        return picture_in(part)
+    if isinstance(part, dict) and isinstance(text := part.get("text", part.get("refusal")), str):
+        return text
+    raise ValueError("only text and picture parts are supported")
+
+
+def read_message(given: Any) -> Content:
+    """A part that covey cannot read is refused."""
+    if isinstance(given, Content):
+        return given
+    if isinstance(given, list):
+        return join(map(_read_part, given))
+    if not isinstance(given, str | None):
+        raise ValueError("it must be text, or a list of parts")
+    return Content(given or "")
+
+
+def read_result(given: JsonValue) -> Content:
+    """Of a tool. The agent cannot take it back, so what covey or the model cannot read gets a placeholder."""
+
+    def one(part: JsonValue) -> str | Picture:
+        if not isinstance(part, dict) or "type" not in part:
+            return part if isinstance(part, str) else dump_json(part)
+        omitted = f"[{str(part['type'])[:40]} omitted]"
+        with contextlib.suppress(CoveyError):
+            if part["type"] in _PICTURE_TYPES:
+                return replace(picture_in(part), stand_in=f"\n{omitted}\n")
+        return text if isinstance(text := part.get("text"), str) else omitted
+
+    return join(map(one, [] if given is None else given if isinstance(given, list) else [given]))
+
+
+MessageContent = Annotated[Content, PlainValidator(read_message, json_schema_input_type=_WIRE_SHAPE)]
+ResultContent = Annotated[Content, PlainValidator(read_result, json_schema_input_type=_WIRE_SHAPE)]
+PartsText = Annotated[str, BeforeValidator(lambda given: read_message(given).text)]

@@ -1,0 +1,49 @@
+"""Fetches the pictures that a request names by address, if this node may."""
+
+import asyncio
+
+import httpx2
+from msgspec.structs import replace
+
+from covey.chat.pictures import check_size, open_picture
+from covey.chat.request import ChatRequest, Picture
+from covey.errors import CoveyError
+
+MAX_URLS, _SECONDS = 16, 30
+
+
+async def _download(client: httpx2.AsyncClient, url: str) -> bytes:
+    data = bytearray()
+    try:
+        async with asyncio.timeout(_SECONDS), client.stream("GET", url) as response:
+            if not response.is_success:
+                raise CoveyError(f"A picture's address answers with status {response.status_code}.")
+            async for piece in response.aiter_raw():
+                data += piece
+                check_size(len(data))
+    except (httpx2.HTTPError, httpx2.InvalidURL, TimeoutError) as error:
+        raise CoveyError(f"Cannot fetch a picture: {str(error) or 'it took too long'}.") from error
+    open_picture(fetched := bytes(data))
+    return fetched
+
+
+async def with_pictures_fetched(request: ChatRequest, is_allowed: bool) -> ChatRequest:
+    named = [each for message in request.messages for each in message.pictures if each.url]
+    if not named:
+        return request
+    if not is_allowed:
+        if any(each.stand_in is None for each in named):
+            raise CoveyError("This node fetches no pictures. Send a data URL, or start the node with --fetch-pictures.")
+        fetched = {}
+    elif len(urls := list({str(each.url) for each in named})) > MAX_URLS:
+        raise CoveyError(f"A request may name {MAX_URLS} pictures by address.")
+    else:
+        async with httpx2.AsyncClient(follow_redirects=True, headers={"Accept-Encoding": "identity"}) as client:
+            fetched = dict(zip(urls, await asyncio.gather(*(_download(client, url) for url in urls)), strict=True))
+
+    def fill(picture: Picture) -> Picture:
+        return replace(picture, data=fetched[picture.url], url=None) if picture.url in fetched else picture
+
+    return replace(
+        request, messages=tuple(replace(each, pictures=tuple(map(fill, each.pictures))) for each in request.messages)
+    )

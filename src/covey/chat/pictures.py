@@ -1,0 +1,57 @@
+"""Reads picture files as a person would see them."""
+
+import io
+import warnings
+
+from PIL import Image, ImageFile, ImageOps
+
+from covey.errors import CoveyError
+from covey.units import MIB
+
+MAX_PICTURE_BYTES, MAX_PIXELS = 32 * MIB, 120_000_000
+MAX_ASPECT = 100
+_SHORTEST_EDGE, _LONGEST_EDGE = 16, 4096  # of what a model is given
+_FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
+_TOO_MANY_PIXELS = f"A picture has more than {MAX_PIXELS // 10**6} million pixels. Scale it down."
+
+warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # it starts below our own limit
+
+
+def check_size(size: int) -> None:
+    if size > MAX_PICTURE_BYTES:
+        raise CoveyError(f"A picture is larger than {MAX_PICTURE_BYTES // MIB} MiB. Scale it down, or save it as JPEG.")
+
+
+def open_picture(data: bytes) -> ImageFile.ImageFile:
+    """Checks the limits, and decodes no pixel."""
+    check_size(len(data))
+    try:
+        image = Image.open(io.BytesIO(data), formats=_FORMATS)
+    except Image.DecompressionBombError as error:
+        raise CoveyError(_TOO_MANY_PIXELS) from error
+    except (OSError, ValueError) as error:
+        raise CoveyError("A picture is damaged, or is not a PNG, JPEG, WebP or GIF file.") from error
+    if image.width * image.height > MAX_PIXELS:
+        raise CoveyError(_TOO_MANY_PIXELS)
+    if max(image.size) > MAX_ASPECT * min(image.size):
+        raise CoveyError(f"A picture is more than {MAX_ASPECT} times as long as it is wide. Crop it.")
+    return image
+
+
+def decode_picture(data: bytes) -> Image.Image:
+    """Upright and in RGB, with white behind what is transparent."""
+    image: Image.Image = open_picture(data)
+    try:
+        image.draft(None, (_LONGEST_EDGE, _LONGEST_EDGE))  # JPEG can skip detail while it decodes
+        ImageOps.exif_transpose(image, in_place=True)
+        if image.mode == "I;16":  # converting would clip it
+            image = image.point(lambda value: value / 257)
+        image = image.convert("RGBA" if image.has_transparency_data else "RGB")
+    except (OSError, ValueError, SyntaxError) as error:
+        raise CoveyError(f"A picture is damaged: {error}.") from error
+    image.thumbnail((_LONGEST_EDGE, _LONGEST_EDGE))
+    if min(image.size) < _SHORTEST_EDGE:
+        image = ImageOps.cover(image, (_SHORTEST_EDGE, _SHORTEST_EDGE))
+    if image.mode == "RGBA":
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB")
+    return image

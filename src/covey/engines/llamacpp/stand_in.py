@@ -1,0 +1,75 @@
+"""An empty text model for `mtmd`.
+
+It wants one for the width, the kind of RoPE and the markers that it puts around tiles. No stage can serve: those of a
+split or imported model have no vocabulary.
+"""
+
+import tempfile
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import llama_cpp
+
+from covey.engines.llamacpp.loading import load_file
+from covey.models.ggml_types import F16, F32, Tensor
+from covey.models.gguf_format import FLOAT32, INT32, STRING, UINT32, EncodedStrings, Value, encode_string, lay_out
+from covey.models.slicing import placeholder_table
+
+_HEAD = 8
+_NORMAL, _CONTROL = 1, 3
+
+
+def _strings(texts: list[str]) -> Value:
+    return Value(STRING, EncodedStrings(len(texts), b"".join(map(encode_string, texts))))
+
+
+def _byte_spellings() -> list[str]:
+    """Byte-level BPE writes each unprintable byte as a character from U+0100 on."""
+    spare = iter(range(256, 512))
+    return [chr(byte if 33 <= byte <= 126 or (byte >= 161 and byte != 173) else next(spare)) for byte in range(256)]
+
+
+def load_stand_in(width: int, is_sectioned: bool, markers: Iterable[str]) -> tuple[Any, list[bytes]]:
+    """The model, and what each of its tokens spells."""
+    letters = _byte_spellings()
+    newline, special = letters[ord("\n")], sorted({each for each in markers if len(each) > 1 and each.strip()})
+    pieces = [*(bytes([byte]) for byte in range(256)), b"\n\n", *map(str.encode, special)]
+    architecture = "qwen3vl" if is_sectioned else "qwen3"
+    counts = {
+        "block_count": 1,
+        "context_length": 1,
+        "embedding_length": width,
+        "feed_forward_length": _HEAD,
+        "attention.head_count": 1,
+        "attention.key_length": _HEAD,
+        "attention.value_length": _HEAD,
+    }
+    metadata = {
+        "general.architecture": Value(STRING, architecture),
+        **{f"{architecture}.{key}": Value(UINT32, count) for key, count in counts.items()},
+        f"{architecture}.attention.layer_norm_rms_epsilon": Value(FLOAT32, 1e-6),
+        f"{architecture}.rope.dimension_sections": Value(INT32, [2, 1, 1, 0]),
+        "tokenizer.ggml.model": Value(STRING, "gpt2"),
+        "tokenizer.ggml.pre": Value(STRING, "gpt-2"),
+        "tokenizer.ggml.tokens": _strings([*letters, 2 * newline, *special]),
+        "tokenizer.ggml.token_type": Value(INT32, [_NORMAL] * 257 + [_CONTROL] * len(special)),
+        "tokenizer.ggml.merges": _strings([f"{newline} {newline}"]),
+    }
+    shapes = {
+        **dict.fromkeys(("output_norm", "blk.0.attn_norm", "blk.0.ffn_norm"), Tensor((width,), F32)),
+        **dict.fromkeys(("blk.0.attn_q_norm", "blk.0.attn_k_norm"), Tensor((_HEAD,), F32)),
+        **{
+            f"blk.0.{role}": Tensor((width, _HEAD), F16)
+            for role in ("attn_q", "attn_k", "attn_v", "ffn_gate", "ffn_up")
+        },
+        **dict.fromkeys(("blk.0.attn_output", "blk.0.ffn_down"), Tensor((_HEAD, width), F16)),
+        "token_embd": placeholder_table(width, len(pieces)),
+    }
+    layout = lay_out(metadata, {f"{name}.weight": tensor for name, tensor in shapes.items()})
+    parameters = llama_cpp.llama_model_default_params()
+    parameters.n_gpu_layers, parameters.use_extra_bufts = 0, False
+    with tempfile.NamedTemporaryFile(buffering=0) as file:
+        file.write(layout.header)
+        file.truncate(layout.size)
+        return load_file([Path(file.name)], parameters), pieces

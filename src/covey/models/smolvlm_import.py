@@ -1,0 +1,122 @@
+"""A SmolVLM (Idefics3) checkpoint: a Llama, and a vision tower that becomes its projector."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+
+from covey.errors import bad_model
+from covey.models.checkpoint import PROJECTOR
+from covey.models.files import Files, parse_json_object, read_whole
+from covey.models.ggml_types import F16, F32, Tensor
+from covey.models.gguf_format import BOOL, FLOAT32, STRING, UINT32, Metadata, Value
+from covey.models.hf_config import Positive, Size
+from covey.models.hf_import import ImportedCheckpoint, Recipe
+from covey.models.quantization import Quantizer
+
+SMOLVLM_TYPES = ("idefics3", "smolvlm")
+PROCESSOR_FILES = _PREPROCESSOR, _TEMPLATE = "preprocessor_config.json", "chat_template.json"
+_TOWER = "model.vision_model"
+_OUTER = {
+    "v.patch_embd": f"{_TOWER}.embeddings.patch_embedding",
+    "v.position_embd": f"{_TOWER}.embeddings.position_embedding",
+    "v.post_ln": f"{_TOWER}.post_layernorm",
+    "mm.model.fc": "model.connector.modality_projection.proj",
+}
+_LAYER = {
+    "ln1": "layer_norm1",
+    "attn_q": "self_attn.q_proj",
+    "attn_k": "self_attn.k_proj",
+    "attn_v": "self_attn.v_proj",
+    "attn_out": "self_attn.out_proj",
+    "ln2": "layer_norm2",
+    "ffn_up": "mlp.fc1",
+    "ffn_down": "mlp.fc2",
+}
+
+
+class _Tower(msgspec.Struct):
+    """Checkpoints leave out what Transformers takes by default."""
+
+    hidden_size: Size = 1152
+    intermediate_size: Size = 3072
+    num_hidden_layers: Size = 12
+    num_attention_heads: Size = 16
+    image_size: Size = 224
+    patch_size: Size = 32
+    layer_norm_eps: Positive = 1e-6
+
+
+class _Config(msgspec.Struct):
+    text_config: dict[str, Any]
+    vision_config: _Tower
+    scale_factor: Size = 2
+
+
+class _Edge(msgspec.Struct):
+    longest_edge: Size
+
+
+class _Preprocessor(msgspec.Struct):
+    size: _Edge
+    image_mean: tuple[float, float, float] = (0.5, 0.5, 0.5)
+    image_std: tuple[float, float, float] = (0.5, 0.5, 0.5)
+
+
+def _settings(config: _Config, preprocessor: _Preprocessor, width: int) -> Metadata:
+    tower = config.vision_config
+    counts = {
+        "embedding_length": tower.hidden_size,
+        "feed_forward_length": tower.intermediate_size,
+        "block_count": tower.num_hidden_layers,
+        "attention.head_count": tower.num_attention_heads,
+        "image_size": tower.image_size,
+        "patch_size": tower.patch_size,
+        "projection_dim": width,
+        "projector.scale_factor": config.scale_factor,
+        "preproc_image_size": preprocessor.size.longest_edge,
+    }
+    return {
+        "general.architecture": Value(STRING, "clip"),
+        "clip.projector_type": Value(STRING, "idefics3"),
+        "clip.has_vision_encoder": Value(BOOL, True),
+        "clip.use_gelu": Value(BOOL, True),
+        "clip.vision.attention.layer_norm_epsilon": Value(FLOAT32, tower.layer_norm_eps),
+        "clip.vision.image_mean": Value(FLOAT32, list(preprocessor.image_mean)),
+        "clip.vision.image_std": Value(FLOAT32, list(preprocessor.image_std)),
+        **{f"clip.vision.{key}": Value(UINT32, count) for key, count in counts.items()},
+    }
+
+
+class ImportedSmolVlm(ImportedCheckpoint):
+    _trunk = "model.text_model"
+
+    def __init__(self, files: Files, parts: Sequence[str], mix: str, quantize: Quantizer, raw: dict[str, Any]) -> None:
+        if _PREPROCESSOR not in files.names:
+            raise bad_model(f"The checkpoint has no {_PREPROCESSOR}.")
+        try:
+            config = msgspec.convert(raw, _Config)
+            preprocessor = msgspec.convert(
+                parse_json_object(_PREPROCESSOR, read_whole(files, _PREPROCESSOR)), _Preprocessor
+            )
+        except msgspec.ValidationError as error:
+            raise bad_model(f"The checkpoint's settings are not usable: {error}.") from error
+        llama_defaults = {"model_type": "llama", "num_attention_heads": 32}
+        super().__init__(files, parts, mix, quantize, llama_defaults | config.text_config)
+        settings = _settings(config, preprocessor, self.hyper.width)
+        self.hyper.metadata.update((PROJECTOR + key, value) for key, value in settings.items())
+        for name, module in _OUTER.items():
+            self._add_to_projector(name, module)
+        for layer in range(config.vision_config.num_hidden_layers):
+            for role, module in _LAYER.items():
+                self._add_to_projector(f"v.blk.{layer}.{role}", f"{_TOWER}.encoder.layers.{layer}.{module}")
+
+    def _add_to_projector(self, name: str, module: str) -> None:
+        for kind in ("weight", "bias") if f"{module}.bias" in self._stored.tensors else ("weight",):
+            shape, key = self._stored.require(f"{module}.{kind}").shape[::-1], f"{PROJECTOR}{name}.{kind}"
+            self._recipes[key] = Recipe([f"{module}.{kind}"])
+            self.tensors[key] = Tensor(shape, F32 if len(shape) == 1 or "embd" in name else F16)
+
+    def vocabulary_files(self) -> dict[str, bytes]:
+        own = {_TEMPLATE: read_whole(self._files, _TEMPLATE)} if _TEMPLATE in self._files.names else {}
+        return super().vocabulary_files() | own
