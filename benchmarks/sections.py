@@ -22,6 +22,7 @@ from benchmarks.servers import (
     RPC_LAYERS,
     RPC_TENSORS,
     TENSOR,
+    TWO_COPIES,
     Arena,
     Host,
     Server,
@@ -227,6 +228,21 @@ def features(arena: Arena, earlier: Results) -> Figures:
     return {"tokens a second": rates, "microseconds for each token": costs}
 
 
+def links(arena: Arena, earlier: Results) -> Figures:
+    with _running(arena, {TWO_COPIES: ""}) as servers:
+        client = NodeClient(f"http://127.0.0.1:{servers[TWO_COPIES].port}")
+        prefill, decode = client.state()["instances"]
+        alone = partial(workloads.speed_kept_beside_prompt, servers[TWO_COPIES]._replace(instance=decode))
+
+        def linked() -> float:
+            sides = {"prefill_instances": [prefill], "decode_instances": [decode]}
+            link_id, kept = client.call("POST", "/v1/instance-links", sides)["link_id"], alone()
+            client.call("DELETE", f"/v1/instance-links/{link_id}")
+            return kept
+
+        return {"share of its speed that a stream keeps": _rounds({"with a link": linked, "without": alone}, 3)}
+
+
 def growth(arena: Arena, earlier: Results) -> Figures:
     def prompt(server: Server, tokens: int) -> float:
         return ask(server, [filler(tokens)], 1).first_token_seconds
@@ -277,5 +293,6 @@ def planning(arena: Arena, earlier: Results) -> Figures:
 
 
 SECTIONS = {
-    section.__name__: section for section in (settings, loopback, delay, reuse, features, overhead, growth, planning)
+    section.__name__: section
+    for section in (settings, loopback, delay, reuse, features, links, overhead, growth, planning)
 }

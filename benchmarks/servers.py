@@ -20,6 +20,7 @@ from covey.mesh.keys import generate_key
 LLAMA, CEILING = "llama-server, one core", "llama-server, both cores"
 RPC_LAYERS, RPC_TENSORS = "RPC by layers", "RPC by tensors"
 ONE_NODE, PIPELINE, TENSOR = "covey, one node", "covey, pipeline", "covey, tensor"
+TWO_COPIES = "covey, a copy on each node"
 
 
 class Host(NamedTuple):
@@ -32,6 +33,7 @@ class Server(NamedTuple):
     port: int
     model: str
     is_covey: bool
+    instance: str = ""  # of covey, where it matters which
 
 
 def two_cores() -> list[int]:
@@ -79,7 +81,7 @@ class Arena:
     @contextmanager
     def start(self, name: str, settings: str = "") -> Iterator[Server]:
         with ExitStack() as stack:
-            launch = self._covey if name in (ONE_NODE, PIPELINE, TENSOR) else self._llama
+            launch = self._covey if name in (ONE_NODE, PIPELINE, TENSOR, TWO_COPIES) else self._llama
             yield launch(stack, name, settings.split())
 
     def _llama(self, stack: ExitStack, name: str, settings: list[str]) -> Server:
@@ -129,6 +131,10 @@ class Arena:
             command = [sys.executable, "-m", "covey", "serve", "--cluster-key", key, "--no-discovery"]
             node = stack.enter_context(self._process(host, *command, *own, *shared, *settings))
             _wait(lambda: len(client.state()["topology"]["nodes"]) == count, node)  # noqa: B023
+        for node_id in client.state()["topology"]["nodes"] if name == TWO_COPIES else ():
+            previews = client.call("GET", "/instance/previews", query={"model_id": model, "node_ids": node_id})
+            wait_until_ready(client, client.call("POST", "/instance", previews["previews"][0])["instance_id"])
         sharding = Sharding.TENSOR if name == TENSOR else Sharding.PIPELINE
-        wait_until_ready(client, find_or_place(client, model, len(hosts), sharding, self.context, None)[0])
+        if name != TWO_COPIES:
+            wait_until_ready(client, find_or_place(client, model, len(hosts), sharding, self.context, None)[0])
         return Server(port, model, is_covey=True)

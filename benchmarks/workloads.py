@@ -4,6 +4,7 @@ import http.client
 import json
 import random
 import re
+import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -77,7 +78,9 @@ def ask(
     lines = []
     with closing(http.client.HTTPConnection("127.0.0.1", server.port)) as connection:
         started = time.perf_counter()
-        connection.request("POST", path, json.dumps(body), {"Content-Type": "application/json"})
+        connection.request(
+            "POST", path, json.dumps(body), {"Content-Type": "application/json", "X-Covey-Instance": server.instance}
+        )
         response = connection.getresponse()
         if response.status != 200:
             raise RuntimeError(response.read().decode())
@@ -103,6 +106,21 @@ def prompt_rate(server: Server, tokens: int = 512) -> float:
 
 def decode_rate(server: Server, tokens: int = 48) -> float:
     return ask(server, ["Tell a story."], tokens).decode_rate
+
+
+def speed_kept_beside_prompt(server: Server, tokens: int = 2000, margin_seconds: float = 8) -> float:
+    """A stream's rate while a prompt is read, against its rate just before and just after."""
+    done = threading.Event()
+    with ThreadPoolExecutor(1) as pool:
+        stream = pool.submit(ask, server, ["Tell a story."], 1800, has_enough=done.is_set)
+        time.sleep(margin_seconds)
+        prompt = ask(server, [filler(tokens)], 1)
+        time.sleep(margin_seconds)
+        done.set()
+    arrivals = stream.result().arrivals
+    during = sum(prompt.started <= moment < prompt.arrivals[0] for moment in arrivals)
+    around = (len(arrivals) - during) / (arrivals[-1] - arrivals[0] - prompt.first_token_seconds)
+    return during / prompt.first_token_seconds / around
 
 
 def eight_stream_rate(server: Server, tokens: int = 16) -> float:

@@ -149,7 +149,7 @@ def test_awaiting_cancelling_onboarding_and_flags(site):
     with pytest.raises(openai.APIError, match="cancelled"):
         list(stream)
     assert [one.http.request(verb, "/onboarding").json()["completed"] for verb in ("GET", "POST", "GET")] == [0, 1, 1]
-    assert one.http.get("/v1/feature-flags").json() == {"disaggregation": False}
+    assert one.http.get("/v1/feature-flags").json() == {"disaggregation": True}
     site.clear()
 
 

@@ -44,7 +44,7 @@ class CheckingStage:
     def used_cells(self):
         return len({cell for cells in self.cells.values() for cell in cells})
 
-    def run(self, spans, rows):
+    def run(self, spans, rows, picture=None):
         assert len(rows) <= self.capacity.batch_rows
         assert len({span.sequence for span in spans}) == len(spans)
         tokens, chosen = iter(rows.tolist()), []

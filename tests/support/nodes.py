@@ -120,7 +120,9 @@ class Node:
         body = {"model_id": model, "min_nodes": nodes, "max_nodes": nodes, **fields}
         response = self.http.post("/place_instance", json=body)
         assert response.status_code == 200, response.text
-        instance_id = response.json()["instance_id"]
+        return self.ready(response.json()["instance_id"])
+
+    def ready(self, instance_id):
         eventually(lambda: self.statuses(instance_id) == {"Ready"} or self.instance(instance_id).failure)
         return instance_id
 

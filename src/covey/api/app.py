@@ -9,7 +9,7 @@ from starlette.responses import Response
 from starlette.types import ASGIApp
 
 from covey import __version__
-from covey.api import downloads, instances, management, models, tokens, traces
+from covey.api import downloads, instance_links, instances, management, models, tokens, traces
 from covey.api.anthropic import messages
 from covey.api.dashboard import add_dashboard
 from covey.api.guard import Access, Guard
@@ -34,6 +34,7 @@ def create_app(services: Services, access: Access) -> ASGIApp:
         embeddings,
         tokens,
         instances,
+        instance_links,
         models,
         downloads,
         management,

@@ -1,12 +1,13 @@
 """Instances, cards and models in the shapes that exo's clients read. Keys that exo lacks are covey's own."""
 
 import re
+import uuid
 from typing import Any
 
 import msgspec
 from pydantic.alias_generators import to_camel, to_snake
 
-from covey.cluster.instances import Instance
+from covey.cluster.instances import Instance, InstanceLink
 from covey.cluster.reports import RunnerFailed, RunnerLoading, RunnerReady, RunnerStatus
 from covey.cluster.state import ClusterState
 from covey.models.ids import parse_model_id
@@ -20,6 +21,14 @@ _KEYED_BY_ID = re.compile("(ByNode|ToShard|ToRunner)$")
 
 def size(count: int) -> Json:
     return {"inBytes": count}
+
+
+def receipt(**extras: Any) -> Json:
+    return {"message": "Command received.", "command_id": str(uuid.uuid4()), **extras}
+
+
+def link_shape(link: InstanceLink) -> Json:
+    return {"linkId": link.link_id, "prefillInstances": link.prefill, "decodeInstances": link.decode}
 
 
 def _name(listing: Listing) -> str:

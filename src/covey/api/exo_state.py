@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from covey.api.exo_downloads import downloads_shape
-from covey.api.exo_shapes import Json, card_shape, instance_shape, runner_shape, size
+from covey.api.exo_shapes import Json, card_shape, instance_shape, link_shape, runner_shape, size
 from covey.cluster.reports import NodeReport, RunnerFailed, RunnerStatus
 from covey.cluster.state import ClusterState
 from covey.hardware.devices import Speed
@@ -17,7 +17,6 @@ _EMPTY = (
     "nodeRdmaCtl",
     "lastSeen",
     "tasks",
-    "instanceLinks",
     "prefillServerPorts",
 )
 
@@ -131,6 +130,7 @@ def state_sections(state: ClusterState, last_event: int) -> dict[str, Callable[[
         "nodeBackends": by_node(_backends),
         "nodeOffers": by_node(_offer),
         "customModelCards": lambda: {key: card_shape(card, True) for key, card in state.custom_cards.items()},
+        "instanceLinks": lambda: {key: link_shape(link) for key, link in state.instance_links.items()},
         "refusedNodes": lambda: [{"name": each.name, "reason": each.explanation} for each in state.strangers.values()],
         **dict.fromkeys(_EMPTY, dict),
         "thunderboltBridgeCycles": list,

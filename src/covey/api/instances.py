@@ -4,7 +4,7 @@ import asyncio
 import math
 import time
 from collections.abc import AsyncIterator
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 import msgspec
 from fastapi import APIRouter, Query, Request
@@ -15,7 +15,7 @@ from starlette.responses import Response, StreamingResponse
 from covey.api.answering import KEEP_ALIVE, KEEP_ALIVE_SECONDS
 from covey.api.bodies import documented, read_body
 from covey.api.exo_instance import CreateBody
-from covey.api.exo_shapes import Json, card_shape, instance_shape, snake_cased
+from covey.api.exo_shapes import Json, card_shape, instance_shape, receipt, snake_cased
 from covey.api.services import Services
 from covey.cluster.instances import Instance, InstanceId, NodeId, Sharding, Wish
 from covey.cluster.placement import Plan, instantiate, preview
@@ -60,12 +60,8 @@ class Rehearsal(Placement):
     latest: bool = False  # ask the Hub for its revision, even if one is stored
 
 
-def _receipt(instance_id: InstanceId, **extras: Any) -> Json:
-    return {"message": "Command received.", "command_id": new_id(), "instance_id": instance_id, **extras}
-
-
 def _created(instance: Instance) -> Json:
-    return _receipt(instance.instance_id, model_card=card_shape(instance.card.listing()))
+    return receipt(instance_id=instance.instance_id, model_card=card_shape(instance.card.listing()))
 
 
 def _preview_shape(card: ModelCard, wish: Wish, outcome: Plan | CoveyError, state: ClusterState) -> Json:
@@ -149,6 +145,6 @@ def routes(services: Services) -> APIRouter:
     @router.delete("/instance/{instance_id}")
     async def delete_instance(instance_id: InstanceId) -> Json:
         await placer.delete(instance_id)
-        return _receipt(instance_id)
+        return receipt(instance_id=instance_id)
 
     return router

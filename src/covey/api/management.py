@@ -60,17 +60,7 @@ def routes(services: Services) -> APIRouter:
 
     @router.get("/v1/feature-flags")
     async def feature_flags() -> Json:
-        return {"disaggregation": False}
-
-    @router.get("/v1/instance-links")
-    async def instance_links() -> list[Json]:
-        return []
-
-    @router.post("/v1/instance-links")
-    @router.put("/v1/instance-links/{link_id}")
-    @router.delete("/v1/instance-links/{link_id}")
-    async def change_link() -> None:
-        raise CoveyError("Prefill and decode links are not supported.", Fault.NOT_FOUND)
+        return {"disaggregation": True}
 
     @router.post("/v1/cancel/{command_id}")
     async def cancel(command_id: str) -> Json:

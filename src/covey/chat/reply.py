@@ -77,6 +77,7 @@ class Finished(Struct, frozen=True, tag=True):
     stop_string: str | None = None
     scores: list[Score] = []
     trace: Trace = []
+    linked_tokens: int = 0  # of the prompt, which a linked instance read
 
     @property
     def prompt_rate(self) -> float:

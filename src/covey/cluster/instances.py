@@ -51,6 +51,14 @@ class Assignment(Struct, frozen=True):
     nonce: str = ""  # where a caller chose the runner's id, tells it from an earlier runner with that id
 
 
+class InstanceLink(Struct, frozen=True):
+    """Any of the first reads long prompts for any of the second. Part of the records' format."""
+
+    link_id: str
+    prefill: tuple[InstanceId, ...]
+    decode: tuple[InstanceId, ...]
+
+
 class Instance(Struct, frozen=True):
     instance_id: InstanceId
     card: ModelCard

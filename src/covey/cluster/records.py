@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 
 from msgspec import Struct
 
-from covey.cluster.instances import Instance, NodeId
+from covey.cluster.instances import Instance, InstanceLink, NodeId
 from covey.models.listing import Listing
 
 
@@ -17,10 +17,11 @@ class Record(Struct, frozen=True):
     value: Instance | None
     gave_way: bool = False  # the cluster unloaded it, not a user, so a request may load the model again
     card: Listing | None = None  # a custom card, in place of an instance
+    link: InstanceLink | None = None  # likewise
 
     @property
     def is_deleted(self) -> bool:
-        return self.value is None and self.card is None
+        return self.value is None and self.card is None and self.link is None
 
     @property
     def precedence(self) -> tuple[int, bool, int, str]:
@@ -41,19 +42,24 @@ def merge(records: Records, incoming: Iterable[Record]) -> Records:
 
 
 def revise(
-    records: Records, key: str, value: Instance | Listing | None, author: NodeId, gave_way: bool = False
+    records: Records, key: str, value: Instance | Listing | InstanceLink | None, author: NodeId, gave_way: bool = False
 ) -> Record:
     """The record that sets `key` to `value`, or deletes it."""
-    instance, card = (None, value) if isinstance(value, Listing) else (value, None)
+    instance = value if isinstance(value, Instance) else None
+    card, link = value if isinstance(value, Listing) else None, value if isinstance(value, InstanceLink) else None
     last = records.get(key)
     if last is None:
-        return Record(key, 0, 0, author, instance, gave_way, card)
+        return Record(key, 0, 0, author, instance, gave_way, card, link)
     revived = last.is_deleted and value is not None
-    return Record(key, last.generation + revived, last.revision + 1, author, instance, gave_way, card)
+    return Record(key, last.generation + revived, last.revision + 1, author, instance, gave_way, card, link)
 
 
 def card_key(model_id: str) -> str:
     return f"card/{model_id}"  # no instance id has a slash
+
+
+def link_key(link_id: str) -> str:
+    return f"link/{link_id}"
 
 
 def digest(records: Records) -> bytes:

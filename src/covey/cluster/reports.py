@@ -118,6 +118,7 @@ class RunnerReport(Struct, frozen=True):
     status: RunnerStatus = RunnerIdle()
     peak_memory: int = 0
     port: int | None = None  # where runners of higher rank reach it
+    state_layout: str = ""  # once it is loaded
     load: Load = Load()
     tokens_per_second: float = 0.0  # of all streams together, lately
     nonce: str = ""  # of its assignment

@@ -7,7 +7,7 @@ from functools import cached_property
 
 from msgspec.structs import replace
 
-from covey.cluster.instances import Allocation, Assignment, Instance, InstanceId, NodeId
+from covey.cluster.instances import Allocation, Assignment, Instance, InstanceId, InstanceLink, NodeId
 from covey.cluster.offers import Offer, held_shares
 from covey.cluster.records import Records
 from covey.cluster.reports import Download, NodeReport, RunnerFailed, RunnerReady, RunnerReport, RunnerRunning, Stranger
@@ -33,6 +33,16 @@ class ClusterState:
     @cached_property
     def custom_cards(self) -> dict[str, Listing]:
         return {record.card.model_id: record.card for record in self.records.values() if record.card}
+
+    @cached_property
+    def instance_links(self) -> dict[str, InstanceLink]:
+        """Without the instances that are gone, or the links that this leaves with one side."""
+        links = {}
+        for link in filter(None, (record.link for record in self.records.values())):
+            sides = [tuple(key for key in side if key in self.instances) for side in (link.prefill, link.decode)]
+            if all(sides):
+                links[link.link_id] = InstanceLink(link.link_id, *sides)
+        return links
 
     def absent_bytes(self, card: ModelCard) -> int:
         """About how much of a model's download no node holds."""

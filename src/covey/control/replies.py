@@ -14,15 +14,17 @@ from collections.abc import Callable, Iterator
 from functools import partial
 
 from covey.chat.reply import Accepted, Finished, Lost, ReplyEvent, Text
-from covey.chat.request import Request
+from covey.chat.request import ChatRequest, Request
 from covey.cluster.instances import Instance, InstanceId
+from covey.cluster.pairing import answering, helper_for
 from covey.control.ledger import Ledger
 from covey.control.placer import Placer
-from covey.control.routes import FAMILIARITY, Check, ForRunner, Opening, Routes, marks_of
+from covey.control.relay import Relay
+from covey.control.routes import FAMILIARITY, Check, Opening, Routes, marks_of
 from covey.control.view import ClusterView
 from covey.errors import CoveyError, Failure, Fault
 from covey.models.card import ModelCard
-from covey.runner.protocol import Cancel, Event, RequestId, Submit, Ticket
+from covey.runner.protocol import Cancel, Event, HelpWanted, RequestId, Submit, Ticket
 
 MAX_OPEN = 2048
 MAX_CRASHES = 3  # with no token in between; the request itself may be the cause
@@ -41,6 +43,7 @@ class Reply:
     def __init__(self, emit: Callable[[ReplyEvent], None]) -> None:
         self.id, self.emit = uuid.uuid4().hex, emit
         self.instance: Instance | None = None
+        self.relay: Relay | None = None
         self.tokens: list[int] = []
         self.was_accepted = self.is_complete = self.is_lost = False
         self.crashes: set[str] = set()  # by lead runner
@@ -64,6 +67,7 @@ class Replies:
         self._ledger = ledger
         self._view, self._placer, self._routes, self._repair_seconds = view, placer, routes, repair_seconds
         self._by_ticket: dict[Ticket, Reply] = {}
+        self._relays: dict[Ticket, Relay] = {}
         self.in_progress: set[Reply] = set()
         routes.events.listen(self._receive)
 
@@ -101,7 +105,13 @@ class Replies:
 
     def _receive(self, events: list[Event]) -> None:
         for ticket, event in events:
-            if (reply := self._by_ticket.get(ticket)) and not reply.is_complete:
+            reply = self._by_ticket.get(ticket)
+            if relay := self._relays.get(ticket):
+                relay.take(event)
+            elif isinstance(event, HelpWanted):
+                if reply and reply.relay:
+                    reply.relay.begin(event)
+            elif reply and not reply.is_complete:
                 known = len(reply.tokens)
                 reply.take(event)
                 if reply.instance and not reply.is_lost:
@@ -125,7 +135,7 @@ class Replies:
             while not reply.is_complete:
                 copies = await self._copies(reply, model_id, wanted)
                 request = request or build(copies[0].card)
-                key = (await self._choose(copies, request)).instance_id
+                key = (await self._choose(answering(self._view.state, copies), request)).instance_id
                 with self._counted(key):
                     if instance := await self._when_ready(reply, key, may_switch=len(copies) > 1):
                         await self._run(reply, instance, request)
@@ -206,21 +216,37 @@ class Replies:
             raise CoveyError("The model's instance was deleted.", Fault.UNAVAILABLE)
         return None
 
+    @contextlib.contextmanager
+    def _relay(self, instance: Instance, ticket: Ticket, request: Request) -> Iterator[Relay | None]:
+        if not isinstance(request, ChatRequest) or (helper := helper_for(self._view.state, instance)) is None:
+            yield None
+            return
+        relay = Relay(self._routes, helper, instance, ticket, request)
+        self._relays[relay.ticket] = relay
+        try:
+            with self._counted(helper.instance_id):
+                yield relay
+        finally:
+            self._relays.pop(relay.ticket).close()
+
     async def _run(self, reply: Reply, instance: Instance, request: Request) -> None:
         """Until the reply is complete, or this placement can no longer give it."""
-        lead, ticket = instance.lead, Ticket(RequestId(uuid.uuid4().hex), self._view.node_id)
-
-        def tell(command: Submit | Cancel | Check) -> None:
-            self._routes.commands.send(lead.node_id, ForRunner(lead.runner_id, command))
-
+        ticket, tell = (
+            Ticket(RequestId(uuid.uuid4().hex), self._view.node_id),
+            partial(self._routes.tell_lead, instance),
+        )
         self._by_ticket[ticket], reply.is_lost, checked_at = reply, False, time.monotonic()
         try:
-            tell(Submit(ticket, request, tuple(reply.tokens)))
-            while not reply.is_complete and not reply.is_lost and self._view.state.still_serves(instance):
-                await self._view.changed(within=_CHECK_SECONDS)
-                if time.monotonic() > checked_at + _CHECK_SECONDS:  # a link may have dropped a message and healed
-                    checked_at = time.monotonic()
-                    tell(Check(ticket))
+            with self._relay(instance, ticket, request) as reply.relay:
+                tell(Submit(ticket, request, tuple(reply.tokens), has_helper=reply.relay is not None))
+                while not reply.is_complete and not reply.is_lost and self._view.state.still_serves(instance):
+                    await self._view.changed(within=_CHECK_SECONDS)
+                    # A link may have dropped a message and healed.
+                    if is_due := time.monotonic() > checked_at + _CHECK_SECONDS:
+                        checked_at = time.monotonic()
+                        tell(Check(ticket))
+                    if reply.relay:
+                        reply.relay.check(self._view.state, asks=is_due)
         finally:
             del self._by_ticket[ticket]
             if not reply.is_complete:

@@ -8,11 +8,11 @@ from typing import Generic
 from msgspec import Struct
 
 from covey.chat.request import ChatRequest, Request
-from covey.cluster.instances import NodeId, RunnerId
+from covey.cluster.instances import Instance, NodeId, RunnerId
 from covey.control.view import on_loop
 from covey.mesh.session import Mesh
 from covey.mesh.topics import Message, Service, Topic
-from covey.runner.protocol import Cancel, Event, Submit, Ticket
+from covey.runner.protocol import Arrived, Cancel, Event, NoHelp, Parcel, Submit, Ticket
 
 _MARK_CHARACTERS = 128
 
@@ -23,9 +23,12 @@ class Check(Struct, frozen=True, tag=True):
     ticket: Ticket
 
 
+Command = Submit | Cancel | Check | NoHelp | Arrived
+
+
 class ForRunner(Struct, frozen=True):
     runner_id: RunnerId
-    command: Submit | Cancel | Check
+    command: Command
 
 
 class Opening(Struct, frozen=True):
@@ -35,6 +38,8 @@ class Opening(Struct, frozen=True):
 
 # How many of a request's marks a lead has lately seen.
 FAMILIARITY = Service("familiarity", Opening, int)
+# Whether the runner at the given rank of the parcel's consignment has been given it.
+DELIVER = Service[tuple[int, Parcel], bool]("deliver", tuple[int, Parcel], bool, is_bulk=True)
 
 
 def marks_of(request: Request) -> list[int]:
@@ -70,3 +75,6 @@ class Routes:
         self.mesh = mesh
         self.commands = Route(mesh, node_id, Topic[ForRunner]("commands", ForRunner))
         self.events = Route(mesh, node_id, Topic[list[Event]]("events", list[Event]))
+
+    def tell_lead(self, instance: Instance, command: Command) -> None:
+        self.commands.send(instance.lead.node_id, ForRunner(instance.lead.runner_id, command))

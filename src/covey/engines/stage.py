@@ -60,6 +60,8 @@ class Stage(Protocol):
     rewinds: bool
     # Whether the last batch's rows can be cut off again, if no other batch has run since.
     takes_back: bool
+    # Stages with the same layers and the same layout can take each other's exports.
+    state_layout: str
 
     def embed(self, tokens: Rows) -> Rows:
         """The hidden states that a split model's first stage would make of these tokens, and which it also takes."""
@@ -80,6 +82,12 @@ class Stage(Protocol):
         """The state of the layers that cannot rewind."""
 
     def restore(self, sequence: int, state: bytes) -> None: ...
+
+    def export(self, sequence: int, start: int, end: int) -> bytes:
+        """All that it keeps for these tokens. Unless it rewinds, they must be the whole sequence."""
+
+    def adopt(self, sequence: int, exported: bytes) -> None:
+        """Adds an export to a sequence that ends where that starts."""
 
     def warm_up(self) -> None: ...
 

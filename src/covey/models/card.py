@@ -60,6 +60,10 @@ class ModelCard(Struct, frozen=True, kw_only=True):
         """Whether a sequence can be cut back to any length. Recurrent and sliding-window layers forget."""
         return not self.window and not any(layer.state_bytes for layer in self.layers)
 
+    @property
+    def writes_text(self) -> bool:
+        return not self.pooling
+
     def answers_to(self, model: ModelId) -> bool:
         own = parse_model_id(self.model_id)
         return own.name == model.name and model.tag in (own.tag, self.quantization)

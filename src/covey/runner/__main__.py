@@ -4,6 +4,7 @@ import os
 import queue
 import signal
 import sys
+import threading
 import traceback
 from collections.abc import Callable
 from functools import partial
@@ -17,6 +18,7 @@ from covey.errors import CoveyError, Fault
 from covey.mesh.wires import WireCut
 from covey.runner import loading, pipeline, tensor
 from covey.runner.channel import Channel
+from covey.runner.depot import Depot
 from covey.runner.embedding import serve_embeddings
 from covey.runner.intake import Intake
 from covey.runner.lead import Lead
@@ -36,12 +38,22 @@ def _connected(start: Start, channel: Channel) -> None:
     channel.report(reports.RunnerLoading(0, start.assignment.shard.end - start.assignment.shard.start))
 
 
+def _open_depot(channel: Channel) -> Depot:
+    def receive() -> NoReturn:
+        while True:
+            depot.receive(channel.parcels.get())
+
+    depot = Depot(channel.send)
+    threading.Thread(target=receive, daemon=True).start()
+    return depot
+
+
 def _scheduler(start: Start, stage: Stage, tuning: Tuning, stages: int, channel: Channel, inbox: Any) -> Scheduler:
     """Loads all else that a lead needs, and opens it for requests."""
     card, capacity = start.instance.card, start.instance.capacity
     # The card knows the other stages' layers. The stage knows those of an architecture that covey does not.
     takes_back = stage.takes_back and not any(layer.state_bytes for layer in card.layers)
-    traits = Traits(stages, stage.rewinds and card.rewinds, takes_back)
+    traits = Traits(stages, stage.rewinds and card.rewinds, takes_back, len(start.instance.assignments))
     scheduler = Scheduler(capacity, traits, tuning, loading.load_draft(start))
     tokenizer = loading.load_tokenizer(start)
     viewer = loading.load_viewer(start, stage, tokenizer, tuning)
@@ -58,12 +70,11 @@ def _serve_layers(start: Start, channel: Channel, links: Links) -> NoReturn:
     _connected(start, channel)
     tuning = loading.choose_tuning(start)
     stage = loading.load_stage(start, tuning, channel)
+    stepper = Stepper(stage, _open_depot(channel))
     if not start.assignment.shard.is_lead:
         channel.report_busy(False)
-        pipeline.follow(Stepper(stage), inbox, onward, channel)
-    Lead(
-        _scheduler(start, stage, tuning, stages, channel, inbox), Stepper(stage).run, stages, channel, inbox, onward
-    ).run()
+        pipeline.follow(stepper, inbox, onward, channel)
+    Lead(_scheduler(start, stage, tuning, stages, channel, inbox), stepper.run, stages, channel, inbox, onward).run()
 
 
 def _serve_tensors(start: Start, channel: Channel, links: Links) -> NoReturn:
@@ -79,9 +90,11 @@ def _serve_tensors(start: Start, channel: Channel, links: Links) -> NoReturn:
     stage = loading.load_stage(start, tuning, channel, partial(tensor.all_reduce, group))
     if not shard.is_lead:
         channel.report_busy(False)
-        tensor.assist(Stepper(stage), group, channel)
+        tensor.assist(Stepper(stage, _open_depot(channel)), group, channel)
     inbox = queue.SimpleQueue[Any]()
-    ranks = tensor.TensorLead(stage, group, shard, instance.card.vocabulary, instance.capacity.outputs)
+    ranks = tensor.TensorLead(
+        stage, group, shard, instance.card.vocabulary, instance.capacity.outputs, _open_depot(channel)
+    )
     Lead(
         _scheduler(start, stage, tuning, 1, channel, inbox), ranks.run, 1, channel, inbox, inbox.put, ranks.spent
     ).run()

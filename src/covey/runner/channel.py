@@ -10,7 +10,16 @@ import msgspec
 
 from covey.cluster.reports import Load, RunnerReady, RunnerRunning, RunnerStatus
 from covey.hardware.host import peak_memory
-from covey.runner.protocol import HEARTBEAT_SECONDS, LENGTH_BYTES, FromRunner, Heartbeat, StatusChanged, ToRunner, frame
+from covey.runner.protocol import (
+    HEARTBEAT_SECONDS,
+    LENGTH_BYTES,
+    FromRunner,
+    Heartbeat,
+    Parcel,
+    StatusChanged,
+    ToRunner,
+    frame,
+)
 
 
 class Channel:
@@ -20,6 +29,7 @@ class Channel:
         self._status: RunnerStatus | None = None
         self.load = Load()  # goes out with each heartbeat
         self.commands = queue.SimpleQueue[ToRunner]()
+        self.parcels = queue.SimpleQueue[Parcel]()
         threading.Thread(target=self._read, daemon=True).start()
         threading.Thread(target=self._beat, daemon=True).start()
 
@@ -34,7 +44,11 @@ class Channel:
         try:
             with self._socket.makefile("rb") as stream:
                 while length := stream.read(LENGTH_BYTES):
-                    self.commands.put(decoder.decode(stream.read(int.from_bytes(length))))
+                    message = decoder.decode(stream.read(int.from_bytes(length)))
+                    if isinstance(message, Parcel):
+                        self.parcels.put(message)
+                    else:
+                        self.commands.put(message)
         finally:
             os._exit(0)
 

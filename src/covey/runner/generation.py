@@ -14,7 +14,7 @@ from covey.chat.tokenizer import Tokenizer
 from covey.engines.stage import Tile
 from covey.errors import CoveyError, Failure, Fault
 from covey.hardware.host import peak_memory
-from covey.runner.protocol import Ticket
+from covey.runner.protocol import Consignment, Ticket
 from covey.runner.sampler import Sampler
 from covey.runner.scores import score
 from covey.runner.speculation import Lookup
@@ -40,8 +40,10 @@ class Generation:
         self.lookup = Lookup(self.tokens) if request.speculates else None
         self.tracer = Tracer() if request.is_traced else None
         self.tiles: dict[int, Tile] = {}  # of its pictures, by the index of their first rows, ascending
+        self.has_helper = False  # this and the next are as in `Submit`
+        self.consignment: Consignment | None = None
         self.is_over = False
-        self.guessed_tokens = self.accepted_guesses = self._cached_tokens = 0
+        self.guessed_tokens = self.accepted_guesses = self.linked_tokens = self._cached_tokens = 0
         self._stop_tokens = tokenizer.format.stop_tokens
         self._decode, self._parser, self._constraint = reading or Reading(tokenizer.decoder())
         self._pieces = tokenizer.pieces if request.top_logprobs is not None else ()
@@ -165,5 +167,6 @@ class Generation:
             reasoning_tokens=self._reasoning_tokens,
             stop_string=self._stops.found,
             scores=self._scores,
+            linked_tokens=self.linked_tokens,
             trace=self.tracer.finish() if self.tracer else [],
         )

@@ -15,7 +15,7 @@ from covey.errors import CoveyError, Failure, Fault
 from covey.runner.channel import Channel
 from covey.runner.embedding import Embedding
 from covey.runner.generation import Generation
-from covey.runner.protocol import Cancel, Events, Submit, Ticket
+from covey.runner.protocol import Arrived, Cancel, Events, NoHelp, Submit, Ticket
 from covey.runner.viewer import Viewer
 
 
@@ -67,6 +67,8 @@ class Intake:
         generation = Generation(
             submit.ticket, request, prompt.tokens, self._tokenizer, self._context, submit.already_sent, reading
         )
+        generation.consignment = submit.consignment
+        generation.has_helper = submit.has_helper and not places and not request.scores_prompt
         if self._viewer and places:
             generation.tiles = self._viewer.encode(places, is_wanted)
         return generation
@@ -125,5 +127,7 @@ class Intake:
                     case Cancel() as cancel:
                         self._viewing.discard(cancel.ticket)
                         inbox.put(cancel)
+                    case NoHelp() | Arrived() as news:
+                        inbox.put(news)
 
         threading.Thread(target=work, daemon=True).start()

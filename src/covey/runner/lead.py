@@ -14,11 +14,11 @@ from covey.errors import CoveyError, Fault
 from covey.runner.channel import Channel
 from covey.runner.generation import Generation
 from covey.runner.pipeline import Frame, take
-from covey.runner.protocol import Cancel, Events
+from covey.runner.protocol import Arrived, Cancel, Events, NoHelp
 from covey.runner.scheduler import Batch, Scheduler
 from covey.runner.steps import Step
 
-Inbox = queue.SimpleQueue[Frame | Generation | Cancel]
+Inbox = queue.SimpleQueue[Frame | Generation | Cancel | NoHelp | Arrived]
 _LOAD_SECONDS = 0.1
 
 
@@ -73,6 +73,10 @@ class Lead:
                 self._channel.send(Events(self._scheduler.submit(generation)))
             case Cancel(ticket):
                 self._scheduler.cancel(ticket)
+            case NoHelp(ticket):
+                self._scheduler.hand_overs.end(ticket)
+            case Arrived() as arrived:
+                self._scheduler.hand_overs.take(arrived)
 
     def _fill_pipeline(self) -> None:
         while len(self._in_flight) < self._depth and (batch := self._scheduler.choose()):

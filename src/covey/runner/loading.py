@@ -20,7 +20,7 @@ from covey.models.checkpoint import GGUF_VOCABULARY
 from covey.models.shard import Shard
 from covey.runner.channel import Channel
 from covey.runner.draft import Draft
-from covey.runner.protocol import Start
+from covey.runner.protocol import Loaded, Start
 from covey.runner.viewer import Viewer
 
 # Rows are nearly free on a GPU.
@@ -60,6 +60,7 @@ def load_stage(start: Start, tuning: Tuning, channel: Channel, all_reduce: AllRe
         channel.report(reports.RunnerLoading(int(fraction * layers), layers))
 
     stage = LlamaStage(_paths(start.weights), shard, start.instance.capacity, tuning, offload, progress, all_reduce)
+    channel.send(Loaded(stage.state_layout))
     channel.report(reports.RunnerLoaded())
     channel.report(reports.RunnerWarmingUp())
     stage.warm_up()

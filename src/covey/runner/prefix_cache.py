@@ -79,6 +79,9 @@ class PrefixCache:
     def used_cells(self) -> int:
         return count_cells((slot, len(slot.tokens) + slot.guessed) for slot in self._slots)
 
+    def add_edit(self, edit: CacheEdit) -> None:
+        self._edits.append(edit)
+
     def take_edits(self) -> list[CacheEdit]:
         edits, self._edits = self._edits, []
         return edits

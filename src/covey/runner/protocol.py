@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from covey.chat.reply import Lost, ReplyEvent
 from covey.chat.request import Request
-from covey.cluster.instances import Assignment, Instance, NodeId
+from covey.cluster.instances import Assignment, Instance, NodeId, RunnerId
 from covey.cluster.reports import Load, RunnerStatus
 from covey.mesh.config import Credentials
 from covey.models.capacity import TuningGoal
@@ -44,14 +44,54 @@ class Ticket(Struct, frozen=True, array_like=True):
     origin: NodeId
 
 
+class Consignment(Struct, frozen=True):
+    """Where the KV state of a prompt goes."""
+
+    ticket: Ticket  # of the request that waits for it
+    start: int  # the tokens before this are there already
+    runners: tuple[tuple[NodeId, RunnerId], ...]  # by rank
+
+
 class Submit(Struct, frozen=True, tag=True):
     ticket: Ticket
     request: Request
     already_sent: tuple[int, ...] = ()
+    has_helper: bool = False  # a linked instance would read its prompt
+    consignment: Consignment | None = None  # set for that instance
 
 
 class Cancel(Struct, frozen=True, tag=True):
     ticket: Ticket
+
+
+class HelpWanted(Struct, frozen=True, tag=True):
+    """The lead now waits for the state of these tokens, until it comes or until `NoHelp`."""
+
+    tokens: list[int]
+    start: int
+
+
+class NoHelp(Struct, frozen=True, tag=True):
+    ticket: Ticket
+
+
+class Parcel(Struct, frozen=True, tag=True):
+    """A piece of one rank's state for the tokens [start, end)."""
+
+    sender: Ticket
+    consignment: Consignment
+    start: int
+    end: int
+    data: bytes
+    is_last: bool
+
+
+class Arrived(Struct, frozen=True, tag=True):
+    """One rank has all pieces for these tokens."""
+
+    ticket: Ticket
+    start: int
+    end: int
 
 
 class StatusChanged(Struct, frozen=True, tag=True):
@@ -63,19 +103,23 @@ class Heartbeat(Struct, frozen=True, tag=True):
     load: Load
 
 
+class Loaded(Struct, frozen=True, tag=True):
+    state_layout: str
+
+
 class Listening(Struct, frozen=True, tag=True):
     port: int
 
 
-Event = tuple[Ticket, ReplyEvent | Lost]
+Event = tuple[Ticket, ReplyEvent | Lost | HelpWanted]
 
 
 class Events(Struct, frozen=True, tag=True):
     events: list[Event]
 
 
-ToRunner = Start | Submit | Cancel
-FromRunner = Heartbeat | StatusChanged | Listening | Events
+ToRunner = Start | Submit | Cancel | NoHelp | Arrived | Parcel
+FromRunner = Heartbeat | StatusChanged | Loaded | Listening | Events | Arrived | Parcel
 
 
 def frame(message: ToRunner | FromRunner) -> bytes:

@@ -14,6 +14,7 @@ from covey.errors import Failure, Fault
 from covey.models.capacity import MAX_GUESSES, Capacity
 from covey.runner.draft import Draft
 from covey.runner.generation import Generation
+from covey.runner.hand_over import MIN_HANDED_TOKENS, HandOvers
 from covey.runner.prefix_cache import Match, PrefixCache, Slot, count_cells, outside_pictures
 from covey.runner.protocol import Event, Ticket
 from covey.runner.speculation import Pace
@@ -32,6 +33,7 @@ class Traits(NamedTuple):
     stages: int
     rewinds: bool
     takes_back: bool
+    ranks: int = 1
 
 
 @dataclass(eq=False)
@@ -74,6 +76,7 @@ class Scheduler:
     def __init__(self, capacity: Capacity, traits: Traits, tuning: Tuning, draft: Draft | None = None) -> None:
         self.pace = Pace(tuning.costs)
         self.cache = PrefixCache(capacity, traits.rewinds)
+        self.hand_overs = HandOvers(self.cache, traits.ranks)
         self._capacity, self._traits, self._tuning, self._draft = capacity, traits, tuning, draft
         self._waiting = deque[Generation]()
         self._seats: list[Seat] = []  # oldest first
@@ -125,7 +128,7 @@ class Scheduler:
         entries = self._with_guesses(streams, 0 if prompts else spare_cells) + prompts
         # A sliding window may drop cells during the next batch that taking wrong guesses back would need.
         self._must_drain = not self._traits.rewinds and any(entry.guesses for entry in entries)
-        return self._batch(entries) if entries else None
+        return self._batch(entries) if entries or self.hand_overs.needs_batch else None
 
     def rest(self) -> Batch:
         """An empty batch that carries the last cache edits."""
@@ -133,7 +136,7 @@ class Scheduler:
 
     def record(self, batch: Batch, logits: NDArray[np.float32]) -> list[Event]:
         self._in_flight -= 1
-        events: list[Event] = []
+        events, self.hand_overs.events = self.hand_overs.events, []
         row = 0
         for entry, span in zip(batch.entries, batch.step.spans, strict=True):
             generation, end = entry.seat.generation, span.position + span.rows
@@ -166,6 +169,7 @@ class Scheduler:
 
     def _prompt_chunks(self, other_rows: int, shares_time: bool) -> list[Entry]:
         reading = [seat for seat in self._seats if seat.unsent and not seat.is_decoding]
+        reading = [seat for seat in reading if not self.hand_overs.awaits(seat.generation)]
         if not reading:
             return []
         tuning, stages, unsent = self._tuning, self._traits.stages, sum(seat.unsent for seat in reading)
@@ -222,6 +226,7 @@ class Scheduler:
     def _batch(self, entries: list[Entry], picture: PictureRows | None = None, given: Rows | None = None) -> Batch:
         self.cache.evict_for(sum(entry.rows + len(entry.guesses) for entry in entries))
         edits, spans, tokens, margin = self.cache.take_edits(), [], [], 0.0
+        self.hand_overs.needs_batch = False
         for seat, rows, guesses, _ in entries:
             slot, sent = seat.slot, len(seat.slot.tokens)
             seat.generation.mark_started(sent)
@@ -235,6 +240,7 @@ class Scheduler:
             if seat.snapshots_due[:1] == [sent + rows]:
                 del seat.snapshots_due[0]
                 self.cache.snapshot(slot)
+            self.hand_overs.export(seat.generation, slot)
         self._in_flight += 1
         return Batch(
             Step(edits, spans, margin, picture), np.array(tokens, np.int32) if given is None else given, entries
@@ -257,6 +263,9 @@ class Scheduler:
             generation = self._waiting[0]
             is_cached = generation.request.uses_prefix_cache and generation.prompt_scores is None
             match = self.cache.find(generation.tokens) if is_cached else Match(None)
+            is_helped = generation.has_helper and len(generation.tokens) - match.length >= MIN_HANDED_TOKENS
+            if is_helped and not self.cache.rewinds:
+                match = Match(None)
             promised = sum(_claim(seat.generation) - len(seat.slot.tokens) for seat in self._seats)
             held = self._held_cells(*([(match.slot, match.length)] if match.slot else []))
             if held + promised + _claim(generation) - match.length > self._capacity.context:
@@ -272,8 +281,12 @@ class Scheduler:
                 )
                 seat.snapshots_due = [due for due in (fork, end) if due > match.length and due >= _WORTH_A_SNAPSHOT]
             self._seats.append(seat)
+            generation.has_helper = False
+            if is_helped:
+                self.hand_overs.ask(generation, seat.slot, len(generation.tokens) - _SNAPSHOT_BEFORE_END - 1)
 
     def _release(self, seat: Seat) -> None:
         seat.is_held, self._may_admit = False, True
         self._seats.remove(seat)
+        self.hand_overs.end(seat.generation.ticket)
         self.cache.close(seat.slot, keep=seat.generation.request.uses_prefix_cache)

@@ -8,6 +8,8 @@ from msgspec import Struct
 from numpy.typing import NDArray
 
 from covey.engines.stage import PictureRows, Rows, Span, Stage
+from covey.runner.depot import Depot
+from covey.runner.protocol import Consignment, Ticket
 
 
 class _Edit(Struct, frozen=True, tag=True, array_like=True):
@@ -31,11 +33,27 @@ class Restore(_Edit, frozen=True):
     snapshot: int
 
 
-CacheEdit = Truncate | Copy | Save | Restore
+class Export(_Edit, frozen=True):
+    sender: Ticket
+    consignment: Consignment
+    start: int
+    end: int
+
+
+class Adopt(_Edit, frozen=True):
+    ticket: Ticket
+    start: int
+
+
+class EndHandOver(_Edit, frozen=True):
+    ticket: Ticket
+
+
+CacheEdit = Truncate | Copy | Save | Restore | Export | Adopt | EndHandOver
 
 
 class Step(Struct, frozen=True, array_like=True):
-    """A step without spans means that the instance is now idle."""
+    """A step without spans means that the instance has nothing to compute."""
 
     edits: Sequence[CacheEdit]  # applied first
     spans: Sequence[Span]
@@ -46,8 +64,8 @@ class Step(Struct, frozen=True, array_like=True):
 class Stepper:
     """Runs steps on one stage, and keeps that stage's snapshots."""
 
-    def __init__(self, stage: Stage) -> None:
-        self._stage = stage
+    def __init__(self, stage: Stage, depot: Depot | None = None) -> None:
+        self._stage, self._depot = stage, depot
         self._snapshots: dict[int, bytes] = {}
 
     def run(self, step: Step, rows: Rows) -> NDArray[np.float32]:
@@ -61,4 +79,10 @@ class Stepper:
                     self._snapshots[snapshot] = self._stage.save(sequence)
                 case Restore(sequence, snapshot):
                     self._stage.restore(sequence, self._snapshots[snapshot])
+                case Export(sequence, sender, consignment, start, end) if self._depot:
+                    self._depot.dispatch(sender, consignment, start, end, self._stage.export(sequence, start, end))
+                case Adopt(sequence, ticket, start) if self._depot:
+                    self._stage.adopt(sequence, self._depot.take(ticket, start))
+                case EndHandOver(_, ticket) if self._depot:
+                    self._depot.close(ticket)
         return self._stage.run(step.spans, rows, step.picture) if step.spans else np.empty((0, 0), np.float32)

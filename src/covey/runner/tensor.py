@@ -14,6 +14,7 @@ from covey.engines.stage import Rows, Stage
 from covey.models.shard import Shard
 from covey.models.tensor_split import vocabulary_range
 from covey.runner.channel import Channel
+from covey.runner.depot import Depot
 from covey.runner.pipeline import Frame, decode_frame
 from covey.runner.steps import Step, Stepper
 
@@ -99,8 +100,10 @@ def _spent_since(group: Group, started: float) -> tuple[float, float]:
 class TensorLead:
     """Runs a step on all ranks, and joins their logits."""
 
-    def __init__(self, stage: Stage, group: Group, shard: Shard, vocabulary: int, outputs: int) -> None:
-        self._stage, self._stepper, self._group = stage, Stepper(stage), group
+    def __init__(
+        self, stage: Stage, group: Group, shard: Shard, vocabulary: int, outputs: int, depot: Depot | None = None
+    ) -> None:
+        self._stage, self._stepper, self._group = stage, Stepper(stage, depot), group
         self._logits = np.empty((outputs, vocabulary), np.float32)
         self.spent = [0.0] * 3 * group.size  # on the last step, for traces
         shards = [msgspec.structs.replace(shard, rank=rank) for rank in range(group.size)]

@@ -13,22 +13,26 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from covey.chat.reply import Finished
+from covey.chat.reply import Finished, Lost
 from covey.cluster import reports
 from covey.cluster.instances import Assignment, Instance, NodeId
 from covey.config.settings import Settings
-from covey.control.routes import Check, Routes, marks_of
+from covey.control.routes import DELIVER, Command, Routes, marks_of
 from covey.control.view import ClusterView
 from covey.errors import CoveyError, Failure, Fault
 from covey.mesh.config import Credentials
 from covey.runner.prefix_cache import common_length
 from covey.runner.protocol import (
     HEARTBEAT_SECONDS,
+    Arrived,
     Cancel,
     Event,
     Events,
     Heartbeat,
     Listening,
+    Loaded,
+    NoHelp,
+    Parcel,
     Start,
     StatusChanged,
     Submit,
@@ -63,6 +67,7 @@ class Supervisor:
         self._recent_marks = deque[list[int]](maxlen=instance.capacity.slots)
         self._silent_beats, self._is_serving = 0, False
         self._tickets: set[Ticket] = set()
+        self._outgoing = asyncio.Queue[Parcel]()
         self._held = contextlib.AsyncExitStack()  # the shards that the runner reads
         self.process: RunnerProcess | None = None
 
@@ -81,8 +86,12 @@ class Supervisor:
         finally:
             self._view.report(runners={key: each for key, each in self._view.own.runners.items() if key != runner_id})
 
-    def command(self, command: Submit | Cancel | Check) -> bool:
+    def command(self, command: Command | Parcel) -> bool:
         """Whether the runner now has the request."""
+        if isinstance(command, Parcel | Arrived | NoHelp):
+            if self.process:
+                self.process.send(command)
+            return self.process is not None
         if self.process and self._is_serving and isinstance(command, Submit):
             self._tickets.add(command.ticket)
             self._remember(marks_of(command.request))
@@ -117,7 +126,7 @@ class Supervisor:
 
     async def _live(self) -> reports.RunnerFailed | None:
         self.process = process = await RunnerProcess.spawn()
-        duties = [asyncio.create_task(duty) for duty in (self._serve(process), self._watch(), self._take_pulse())]
+        duties = list(map(asyncio.create_task, (self._serve(process), self._watch(), self._take_pulse(), self._post())))
         try:
             done, _ = await asyncio.wait(duties, return_when=asyncio.FIRST_COMPLETED)
             if (failed := next(duty for duty in duties if duty in done).result()) is None:
@@ -137,6 +146,20 @@ class Supervisor:
             await asyncio.sleep(HEARTBEAT_SECONDS)
             self._silent_beats += 1
         return reports.RunnerFailed(Failure(Fault.UNAVAILABLE, f"The runner on {self._assignment.node_name} hung."))
+
+    async def _post(self) -> reports.RunnerFailed | None:
+        """Takes KV state to a linked instance. After a piece is lost, no later one of that request is sent."""
+        routes, failed = self._workshop.routes, deque[Ticket](maxlen=256)
+        while True:
+            parcel = await self._outgoing.get()
+            if parcel.sender in failed:
+                continue
+            node_id, is_delivered = parcel.consignment.runners[self._rank][0], False
+            with contextlib.suppress(CoveyError):
+                is_delivered = await asyncio.to_thread(routes.mesh.ask, DELIVER, node_id, (self._rank, parcel))
+            if not is_delivered:
+                failed.append(parcel.sender)
+                routes.events.send(parcel.sender.origin, [(parcel.sender, Lost())])
 
     async def _watch(self) -> reports.RunnerFailed | None:
         """Ends when the instance is deleted, or when another of its parts fails."""
@@ -190,6 +213,12 @@ class Supervisor:
                         self._update(load=load, tokens_per_second=rate)
                 case Listening(port):
                     self._update(port=port)
+                case Loaded(state_layout):
+                    self._update(state_layout=state_layout)
+                case Parcel():
+                    self._outgoing.put_nowait(message)
+                case Arrived():
+                    self._workshop.routes.tell_lead(self._instance, message)
         return await process.post_mortem(self._assignment.node_name, reported)
 
     async def _prepare(self) -> Start:

@@ -6,10 +6,10 @@ from typing import Any, NoReturn
 
 from covey.chat.reply import Lost
 from covey.cluster.instances import Assignment, Instance, RunnerId
-from covey.control.routes import FAMILIARITY, ForRunner, Opening
+from covey.control.routes import DELIVER, FAMILIARITY, Check, ForRunner, Opening
 from covey.errors import CoveyError
 from covey.hardware.host import read_memory
-from covey.runner.protocol import Cancel
+from covey.runner.protocol import Parcel, Submit
 from covey.worker.resources import ram_budget, resident_bytes
 from covey.worker.supervisor import Supervisor, Workshop
 
@@ -23,6 +23,12 @@ class Worker:
         self._prefetches: dict[RunnerId, asyncio.Task[None]] = {}
         workshop.routes.commands.listen(self._deliver)
         workshop.routes.mesh.serve(FAMILIARITY, self._view.node_id, self._familiarity)
+        loop = asyncio.get_running_loop()
+        workshop.routes.mesh.serve(
+            DELIVER,
+            self._view.node_id,
+            lambda sent: asyncio.run_coroutine_threadsafe(self._accept(*sent), loop).result(),
+        )
 
     async def run(self) -> NoReturn:
         async with asyncio.TaskGroup() as tasks:
@@ -71,7 +77,11 @@ class Worker:
         supervisor = self._supervisors.get(opening.runner_id)
         return supervisor.familiarity(opening.marks) if supervisor else 0
 
+    async def _accept(self, rank: int, parcel: Parcel) -> bool:
+        supervisor = self._supervisors.get(parcel.consignment.runners[rank][1])
+        return supervisor is not None and supervisor.command(parcel)
+
     def _deliver(self, message: ForRunner) -> None:
         supervisor, ticket = self._supervisors.get(message.runner_id), message.command.ticket
-        if not (supervisor and supervisor.command(message.command)) and not isinstance(message.command, Cancel):
+        if not (supervisor and supervisor.command(message.command)) and isinstance(message.command, Submit | Check):
             self._workshop.routes.events.send(ticket.origin, [(ticket, Lost())])

@@ -27,6 +27,7 @@ def _statistics(finished: Finished, bytes_key: str) -> Json:
         "generation_tokens": finished.completion_tokens,
         "peak_memory_usage": {bytes_key: finished.peak_memory},
         "prefix_cache_hit": "none" if not finished.cached_tokens else "exact" if is_exact else "partial",
+        "linked_tokens": finished.linked_tokens,
     }
 
 

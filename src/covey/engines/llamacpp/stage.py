@@ -7,6 +7,7 @@ from pathlib import Path
 
 import llama_cpp
 import numpy as np
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from covey.engines.llamacpp.batch import BatchBuffer
@@ -21,7 +22,7 @@ from covey.models.gguf_format import read_local_header
 from covey.models.shard import Shard
 from covey.models.slicing import EMBEDDINGS_FILE
 
-_PARTIAL = llama_cpp.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
+_WHOLE, _PARTIAL = 0, llama_cpp.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
 _SECTIONED_ROPE = (llama_cpp.LLAMA_ROPE_TYPE_MROPE, llama_cpp.LLAMA_ROPE_TYPE_IMROPE)
 
 
@@ -49,7 +50,13 @@ class LlamaStage:
             SumTap(read_local_header(weights[0]).metadata, rows, self._width, all_reduce) if all_reduce else None
         )
         hook, outputs = self._tap or self._sums, capacity.outputs if shard.has_output else rows
-        self._context = create_context(model, capacity, tuning, outputs, hook.callback if hook else None)
+        # Exports pass through a further sequence, since llama.cpp saves and restores only whole ones.
+        self._scratch = capacity.slots
+        capacity = replace(capacity, spare_slots=capacity.spare_slots + self.rewinds)
+        self.state_layout = f"llama.cpp, {'plain' if tuning.flash_attention is False else 'flash'} attention"
+        self._context = create_context(
+            model, capacity, tuning, max(outputs, capacity.slots), hook.callback if hook else None
+        )
         self._memory = llama_cpp.llama_get_memory(self._context)
         self.is_sectioned = llama_cpp.llama_model_rope_type(model) in _SECTIONED_ROPE
         self.input_width = llama_cpp.llama_model_n_embd_inp(model)  # wider, where pictures enter at several layers
@@ -123,15 +130,37 @@ class LlamaStage:
         self._positions.copy(source, target, length)
 
     def save(self, sequence: int) -> bytes:
-        size = llama_cpp.llama_state_seq_get_size_ext(self._context, sequence, _PARTIAL)
+        return self._read_state(sequence, _PARTIAL)
+
+    def restore(self, sequence: int, state: bytes) -> None:
+        self._write_state(sequence, state, _PARTIAL)
+
+    def export(self, sequence: int, start: int, end: int) -> bytes:
+        if not self.rewinds:
+            return self._read_state(sequence, _WHOLE)
+        assert self._memory
+        llama_cpp.llama_memory_seq_cp(self._memory, sequence, self._scratch, start, end)
+        state = self._read_state(self._scratch, _WHOLE)
+        self.truncate(self._scratch, 0)
+        return state
+
+    def adopt(self, sequence: int, exported: bytes) -> None:
+        self._write_state(self._scratch if self.rewinds else sequence, exported, _WHOLE)
+        if self.rewinds:
+            assert self._memory
+            llama_cpp.llama_memory_seq_cp(self._memory, self._scratch, sequence, -1, -1)
+            self.truncate(self._scratch, 0)
+
+    def _read_state(self, sequence: int, flags: int) -> bytes:
+        size = llama_cpp.llama_state_seq_get_size_ext(self._context, sequence, flags)
         state = (ctypes.c_uint8 * size)()
-        if llama_cpp.llama_state_seq_get_data_ext(self._context, state, size, sequence, _PARTIAL) != size:
+        if llama_cpp.llama_state_seq_get_data_ext(self._context, state, size, sequence, flags) != size:
             raise RuntimeError("llama.cpp could not save a sequence's state")
         return bytes(state)
 
-    def restore(self, sequence: int, state: bytes) -> None:
+    def _write_state(self, sequence: int, state: bytes, flags: int) -> None:
         data = ctypes.cast(ctypes.c_char_p(state), ctypes.POINTER(ctypes.c_uint8))
-        if not llama_cpp.llama_state_seq_set_data_ext(self._context, data, len(state), sequence, _PARTIAL):
+        if not llama_cpp.llama_state_seq_set_data_ext(self._context, data, len(state), sequence, flags):
             raise RuntimeError("llama.cpp could not restore a sequence's state")
 
     def set_threads(self, threads: int) -> None:

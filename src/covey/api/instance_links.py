@@ -1,0 +1,55 @@
+"""The routes that link prefill instances to decode instances."""
+
+from fastapi import APIRouter, Request
+from pydantic import Field
+
+from covey.api.bodies import documented, read_body
+from covey.api.exo_instance import ClusterObject
+from covey.api.exo_shapes import Json, link_shape, receipt
+from covey.api.services import Services
+from covey.cluster.instances import InstanceId, InstanceLink
+from covey.cluster.pairing import check_link
+from covey.cluster.records import link_key, revise
+from covey.control.coordinator import new_id
+from covey.errors import CoveyError, Fault
+
+
+class LinkBody(ClusterObject):
+    prefill_instances: list[InstanceId] = Field(min_length=1, max_length=64)
+    decode_instances: list[InstanceId] = Field(min_length=1, max_length=64)
+
+
+def routes(services: Services) -> APIRouter:
+    router, view = APIRouter(prefix="/v1/instance-links"), services.view
+
+    def known(link_id: str) -> str:
+        if link_id not in view.state.instance_links:
+            raise CoveyError(f"There is no link {link_id}.", Fault.NOT_FOUND)
+        return link_id
+
+    async def write(link_id: str, body: LinkBody | None) -> Json:
+        link = None
+        if body:
+            sides = (tuple(dict.fromkeys(side)) for side in (body.prefill_instances, body.decode_instances))
+            check_link(view.state, link := InstanceLink(link_id, *sides))
+        view.publish([revise(view.state.records, link_key(link_id), link, view.node_id)])
+        await view.settle()
+        return receipt(link_id=link_id)
+
+    @router.get("")
+    async def links() -> list[Json]:
+        return list(map(link_shape, view.state.instance_links.values()))
+
+    @router.post("", openapi_extra=documented(LinkBody))
+    async def create(request: Request) -> Json:
+        return await write(new_id(), await read_body(request, LinkBody))
+
+    @router.put("/{link_id}", openapi_extra=documented(LinkBody))
+    async def change(link_id: str, request: Request) -> Json:
+        return await write(known(link_id), await read_body(request, LinkBody))
+
+    @router.delete("/{link_id}")
+    async def delete(link_id: str) -> Json:
+        return await write(known(link_id), None)
+
+    return router

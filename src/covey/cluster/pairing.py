@@ -1,0 +1,50 @@
+"""Which instance may read prompts for which."""
+
+from itertools import product
+
+from covey.cluster.instances import Instance, InstanceLink
+from covey.cluster.state import ClusterState
+from covey.errors import CoveyError
+
+
+def why_unlinkable(state: ClusterState, prefill: Instance, decode: Instance) -> str | None:
+    if prefill.card.source.content_id != decode.card.source.content_id:
+        return "they have different weights"
+    if not prefill.card.writes_text:
+        return "their model writes no text"
+    if [each.shard for each in prefill.assignments] != [each.shard for each in decode.assignments]:
+        return "they are cut differently. Place both on one node each, or with the same shards"
+    if prefill.capacity.kv_type != decode.capacity.kv_type:
+        return "their KV caches are of different types (--kv-type)"
+    for pair in zip(prefill.assignments, decode.assignments, strict=True):
+        one, other = (state.runner(each).state_layout for each in pair)
+        if one and other and one != other:
+            return f"one runs on {one}, and the other on {other}. Start both nodes with --tune-for off"
+    return None
+
+
+def check_link(state: ClusterState, link: InstanceLink) -> None:
+    links = [link, *(each for each in state.instance_links.values() if each.link_id != link.link_id)]
+    if both := {key for each in links for key in each.prefill} & {key for each in links for key in each.decode}:
+        raise CoveyError(f"Instance {min(both)} cannot be both a prefill and a decode instance.")
+    for prefill, decode in product(link.prefill, link.decode):
+        if reason := why_unlinkable(state, state.instance(prefill), state.instance(decode)):
+            raise CoveyError(f"Instances {prefill} and {decode} cannot exchange their state: {reason}.")
+
+
+def helper_for(state: ClusterState, decode: Instance) -> Instance | None:
+    """The least busy of those that are linked to it and can help now. A repair may have cut one differently."""
+    linked = (
+        key for link in state.instance_links.values() if decode.instance_id in link.decode for key in link.prefill
+    )
+    able = (
+        each for each in map(state.instance, linked) if state.is_ready(each) and not why_unlinkable(state, each, decode)
+    )
+    return min(able, key=lambda each: state.demand(each.instance_id)[0], default=None)
+
+
+def answering(state: ClusterState, copies: list[Instance]) -> list[Instance]:
+    """A prefill instance writes replies only while no other copy can."""
+    prefill = {key for link in state.instance_links.values() for key in link.prefill}
+    others = [each for each in copies if each.instance_id not in prefill]
+    return others if prefill and any(map(state.is_ready, others)) else copies

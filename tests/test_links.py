@@ -1,0 +1,139 @@
+"""A prefill instance and a decode instance, against one instance alone."""
+
+import json
+import signal
+from contextlib import closing
+
+import numpy as np
+import pytest
+
+from covey.models.capacity import Capacity
+from covey.runner.depot import Depot
+from covey.runner.protocol import Arrived, Consignment, HelpWanted
+from covey.runner.scheduler import Scheduler, Traits
+from covey.runner.steps import Stepper
+from tests.support.nodes import Cluster, assert_greedy
+from tests.support.scheduling import EAGER, Driver, Script, generation
+from tests.support.stages import row_errors
+
+CAPACITY = Capacity(context=1024, sequences=2, batch_rows=48)
+LONG = "".join(chr(97 + index * index % 23) for index in range(1500))
+
+
+def side(chain, plain, send):
+    depots = [Depot(lambda message, rank=rank: send(rank, message)) for rank in range(2)]
+    first, second = map(Stepper, chain.stages, depots)
+    scheduler = Scheduler(CAPACITY, Traits(2, plain.rewinds, plain.takes_back, 2), EAGER)
+    return Driver(scheduler, lambda step, rows: second.run(step, first.run(step, rows)), depth=3), depots
+
+
+@pytest.mark.parametrize(
+    ("family", "steps", "least"),
+    [
+        ("llama", 99, 391),
+        ("llama", 5, 16),
+        ("deepseek3", 99, 391),
+        ("gemma3", 99, 391),
+        ("qwen35", 99, 391),
+        ("qwen35", 5, 0),
+    ],
+)
+def test_handed_over_state_gives_the_plain_logits_however_much_of_it_comes(tiny, family, steps, least):
+    model, prompt = tiny(family), list(LONG[:400].encode())
+    cut = model.layers // 2
+    with (
+        model.split(cut, capacity=CAPACITY) as one,
+        model.split(cut, capacity=CAPACITY) as other,
+        model.original(CAPACITY) as plain,
+    ):
+        arrivals = list[Arrived]()
+        decode, depots = side(other, plain, lambda rank, arrived: arrivals.append(arrived))
+        prefill, _ = side(one, plain, lambda rank, parcel: depots[rank].receive(parcel))
+        asked, alone = (generation(name, prompt, 4, CAPACITY.context) for name in ("asked", "alone"))
+        for each in (asked, alone):
+            each.sampler = Script(b"abcd")
+        asked.has_helper = True
+        decode.scheduler.submit(asked)
+        decode.step()
+        ((_, wanted),) = decode.events
+        assert wanted == HelpWanted(prompt[:391], 0)
+
+        reading = generation("reading", wanted.tokens, 1, CAPACITY.context)
+        reading.consignment = Consignment(asked.ticket, wanted.start, ())
+        prefill.scheduler.submit(reading)
+        for _ in range(steps):
+            prefill.step()
+        for arrived in arrivals:
+            decode.scheduler.hand_overs.take(arrived)
+        decode.scheduler.hand_overs.end(asked.ticket)
+        decode.run()
+        assert least <= asked.linked_tokens <= (391 if steps == 99 else 300)
+        assert sum(len(batch.rows) for batch in decode.batches) <= 403 - asked.linked_tokens + asked.guessed_tokens
+
+        Driver(Scheduler(CAPACITY, Traits(1, plain.rewinds, plain.takes_back), EAGER), Stepper(plain).run).run(alone)
+        assert np.median(row_errors(asked.sampler.logits, alone.sampler.logits)) < 0.03
+        assert decode.run(generation("next turn", [*prompt[:-3], 1, 2], 1, CAPACITY.context)).cached_tokens >= 392
+
+
+@pytest.fixture(scope="module")
+def site(tmp_path_factory, models):
+    with closing(Cluster(tmp_path_factory.mktemp("links"), models, everyone_has_models=True)) as cluster:
+        cluster.start("--context", 4096)
+        cluster.start()
+        yield cluster
+
+
+def place_on(site, node, model):
+    previews = site.nodes[0].http.get("/instance/previews", params={"model_id": model, "node_ids": node.id}).json()
+    return site.nodes[0].ready(site.nodes[0].http.post("/instance", json=previews["previews"][0]).json()["instance_id"])
+
+
+def link(node, prefill, decode):
+    return node.http.post("/v1/instance-links", json={"prefill_instances": [prefill], "decode_instances": [decode]})
+
+
+def stream(node, model, text, on_progress=lambda: None):
+    """The text, the instance that wrote it, and how many tokens another read."""
+    body = {"model": model, "messages": [{"role": "user", "content": text}], "max_tokens": 16, "temperature": 0}
+    with node.http.stream("POST", "/v1/chat/completions", json=body | {"stream": True}) as response:
+        pieces = []
+        for line in response.iter_lines():
+            if line.startswith(": prefill_progress"):
+                on_progress()
+            elif line.startswith(": generation_stats"):
+                linked = json.loads(line[line.index("{") :])["linked_tokens"]
+            elif line.startswith("data: {"):
+                pieces.append(json.loads(line[6:])["choices"][0]["delta"].get("content", ""))
+    return "".join(pieces), response.headers["X-Covey-Instance"], linked
+
+
+def test_links_are_checked_listed_and_used_for_long_prompts(site):
+    node, model, path = site.nodes[0], "local/tiny", site.models / "tiny.gguf"
+    prefill, decode = (node.place(model, 2, sharding="Tensor") for _ in range(2))
+    whole = node.place(model)
+    assert "cut differently" in link(node, prefill, whole).json()["error"]["message"]
+    assert "both a prefill and a decode" in link(node, whole, whole).json()["error"]["message"]
+    assert link(node, prefill, "nothing").status_code == 404
+    node.http.delete(f"/instance/{whole}")
+    key = link(node, decode, prefill).json()["link_id"]
+    node.http.put(f"/v1/instance-links/{key}", json={"prefill_instances": [prefill], "decode_instances": [decode]})
+    listed = {"linkId": key, "prefillInstances": [prefill], "decodeInstances": [decode]}
+    assert site.nodes[1].http.get("/v1/instance-links").json() == [listed]
+    assert node.state()["instanceLinks"] == {key: listed}
+
+    for text, least, most in ((LONG[:600], 600, 620), (LONG[:900], 300, 320), ("Short", 0, 0)):
+        reply, instance, linked = stream(site.nodes[1], model, text)
+        assert (instance, least <= linked <= most) == (decode, True)
+        assert_greedy(path, text, reply, 16)
+    assert node.http.delete(f"/v1/instance-links/{key}").is_success
+    assert stream(node, model, LONG[::-1][:600])[2] == 0
+    site.clear()
+
+
+def test_the_decode_instance_reads_on_when_the_prefill_node_dies(site):
+    node, doomed = site.nodes
+    prefill, decode = (place_on(site, each, "local/slow") for each in (doomed, node))
+    assert link(node, prefill, decode).is_success
+    reply, instance, linked = stream(node, "local/slow", LONG, lambda: doomed.process.send_signal(signal.SIGKILL))
+    assert (instance, 0 < linked < len(LONG)) == (decode, True)
+    assert_greedy(site.models / "slow.gguf", LONG, reply, 16)
