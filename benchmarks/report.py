@@ -120,6 +120,7 @@ def write_report(results: Results, docs: Path) -> None:
         "With link delay, in tokens a second": _table(results["delay"]),
         "Speculation, in tokens a second, and the prefix cache": _table(results["reuse"]),
         "Schemas and traces": _table(results["features"]),
+        "A 2,000-token prompt beside a running stream": _table(results["links"], 2),
         "The server's own time": _overhead(results),
         "Ten times the work, in seconds": _table(results["growth"], 2),
         "Planning for 64 nodes": _table(results["planning"], 2),

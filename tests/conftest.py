@@ -24,15 +24,21 @@ def _no_settings_from_outside(tmp_path_factory):
         for name in [name for name in os.environ if name.startswith("COVEY_")]:
             patch.delenv(name)
         patch.setenv("HF_HUB_CACHE", str(tmp_path_factory.mktemp("hub-cache")))
+        patch.setenv("XDG_DATA_HOME", str(tmp_path_factory.mktemp("data")))  # where exo keeps its models
         patch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)  # hundreds of processes would each compile covey
         yield
 
 
 @pytest.fixture
 def tiny(tmp_path):
-    """Makes a model of a family."""
+    """Makes a model of a family, for llama.cpp unless its name starts with `mlx:`."""
 
     def make(family, **options):
+        if family.startswith("mlx:"):
+            pytest.importorskip("mlx_lm")
+            from tests.support.tiny_mlx import MlxModel, write_mlx
+
+            return MlxModel(write_mlx(tmp_path / family[4:], family[4:], **options), tmp_path / "store")
         path = tmp_path / f"{family}-{len(list(tmp_path.glob('*.gguf')))}.gguf"
         return Model(write_gguf(path, family, **options), tmp_path / "store")
 

@@ -36,6 +36,7 @@ def side(chain, plain, send):
         ("gemma3", 99, 391),
         ("qwen35", 99, 391),
         ("qwen35", 5, 0),
+        *((f"mlx:{family}", 99, 391) for family in ("llama", "deepseek_v3", "gemma3", "qwen3_next")),
     ],
 )
 def test_handed_over_state_gives_the_plain_logits_however_much_of_it_comes(tiny, family, steps, least):

@@ -1,7 +1,8 @@
-"""Cached prefixes, snapshots and guesses on llama.cpp, against reading the same tokens straight through."""
+"""Cached prefixes, snapshots and guesses on both engines, against reading the same tokens straight through."""
 
 import random
 from contextlib import contextmanager
+from itertools import product
 
 import numpy as np
 import pytest
@@ -45,8 +46,10 @@ def tensors(model):
         yield ranks.step, 1
 
 
-@pytest.mark.parametrize("split", [pipeline, tensors])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    ("family", "split"),
+    [*product(FAMILIES, [pipeline, tensors]), *product(["mlx:llama", "mlx:qwen3_next", "mlx:gpt_oss"], [pipeline])],
+)
 def test_reused_and_guessed_tokens_give_the_plain_logits(tiny, family, split):
     model, words = tiny(family), random.Random(0).choices(range(250), k=900)
     system, question, quoted = words[:300], words[300:350], words[100:130]
@@ -54,7 +57,7 @@ def test_reused_and_guessed_tokens_give_the_plain_logits(tiny, family, split):
         traits = Traits(stages, plain.rewinds, plain.takes_back)
         assert (model.card.rewinds, plain.takes_back) == (
             plain.rewinds,
-            family not in ("qwen35", "qwen35moe", "qwen3next"),
+            family not in ("qwen35", "qwen35moe", "qwen3next", "mlx:qwen3_next", "mlx:gpt_oss"),
         )
         driver = Driver(Scheduler(CAPACITY, traits, EAGER), compute, depth=1 if stages == 1 else 3)
 

@@ -41,10 +41,11 @@ from covey.mesh.config import MeshConfig, host_port
 from covey.mesh.keys import Authority
 from covey.mesh.session import Mesh
 from covey.models import hub
-from covey.models.library import Library
+from covey.models.engines import installed_engines
+from covey.models.library import Library, exo_folder
 from covey.models.store import Store
 from covey.worker.downloads import Downloads
-from covey.worker.resources import find_devices, keep_measuring, ram_budget
+from covey.worker.resources import find_devices, keep_measuring, ram_budget, watch_thunderbolt
 from covey.worker.spares import keep_spares
 from covey.worker.supervisor import Workshop
 from covey.worker.wakefulness import stay_awake
@@ -105,6 +106,8 @@ async def _first_report(settings: Settings, node_id: NodeId, mesh: Mesh, has_key
         ram_budget=ram_budget(memory, 0, settings.memory_limit),
         ram_ceiling=memory.total if settings.memory_limit is None else min(memory.total, settings.memory_limit),
         gpus=gpus,
+        engines=installed_engines(),
+        allows_unencrypted=settings.allow_unencrypted,
         spare_copies=settings.spare_copies,
     )
 
@@ -147,7 +150,7 @@ async def run_node(
 
         # No await from here to the task group: others must not see this node before all its services answer.
         view, routes = ClusterView(mesh, own, records), Routes(mesh, node_id)
-        library = Library([*settings.models_dir, home.linked_models], hub.cache_folder())
+        library = Library([*settings.models_dir, home.linked_models, exo_folder()], hub.cache_folder())
         shelf = Shelf(mesh, view, Store(settings.store_folder), Originals(library, node_id))
         finder = ModelFinder(mesh, view, settings.offline, settings.store_folder)
         downloads = resources.enter_context(closing(Downloads(shelf, finder)))
@@ -168,7 +171,7 @@ async def run_node(
             *(part.run() for part in (worker, coordinator, history, shelf, Surveyor(mesh, view))),
             keep_spares(shelf, finder),
             stay_awake(view),
-            *([] if settings.no_worker else [keep_measuring(view)]),
+            *([] if settings.no_worker else [keep_measuring(view), watch_thunderbolt(view)]),
             _advise_when_alone(view),
             *([keep_company(mesh, view, home)] if key else []),
         ]

@@ -8,13 +8,13 @@ from types import SimpleNamespace
 import numpy as np
 
 from covey.cluster.state import ClusterState
+from covey.control.originals import read_card
 from covey.engines.llamacpp.ggml import quantize
 from covey.engines.llamacpp.probe import list_gpus
 from covey.engines.llamacpp.stage import LlamaStage
 from covey.engines.stage import Span, Tuning
 from covey.hardware.devices import Offload
 from covey.models.capacity import MAX_SEQUENCES, Capacity
-from covey.models.card import describe
 from covey.models.description import Description, read_block
 from covey.models.gguf_names import gguf_stem
 from covey.models.ids import ModelId
@@ -42,7 +42,7 @@ class Model:
         self.checkpoint = open_checkpoint(self.files, selection, quantize)
         self.description = Description.of(self.checkpoint)
         source = Source(LocalOrigin(name, "", str(path), self.files.stamp()), selection)
-        self.card = describe(f"local/{name}", source, self.checkpoint)
+        self.card = read_card(f"local/{name}", self.files, source)
         self.layers = len(self.card.layers)
         self.store = store and Store(store)
 

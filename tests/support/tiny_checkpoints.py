@@ -35,7 +35,7 @@ def _shapes(kind, tied):
     }
 
 
-def _tokenizer():
+def tokenizer_json():
     byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}
     flags = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": False, "special": True}
     vocabulary = {token: index for index, token in enumerate([*byte_tokens(), *map("".join, MERGES)])}
@@ -70,7 +70,7 @@ def write_checkpoint(folder, kind="llama", *, parts=1, edit=None, **settings):
         edit(tensors)
     files = {
         "config.json": config,
-        "tokenizer.json": _tokenizer(),
+        "tokenizer.json": tokenizer_json(),
         "tokenizer_config.json": {"chat_template": TEMPLATE},
     }
     homes = dict.fromkeys(tensors, "model.safetensors")

@@ -33,7 +33,7 @@ def routes(services: Services) -> APIRouter:
         ((kind, given),) = body.shard_metadata.items()
         card = await services.placer.find(given.model_card.model_id, body.latest)
         await send_errand(
-            mesh, view, body.target_node_id, Fetch(card, given.translate(card, kind.startswith("Tensor")))
+            mesh, view, body.target_node_id, Fetch(card, given.translate(card, kind != "PipelineShardMetadata"))
         )
         return {"commandId": new_id()}
 

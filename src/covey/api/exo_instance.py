@@ -13,7 +13,7 @@ from covey.models.shard import Shard
 _Id = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]{1,100}$")]
 _Small = Annotated[int, Field(ge=0, le=4096)]
 _Share = Annotated[int, Field(ge=1, le=999)]
-ShardKind = Literal["PipelineShardMetadata", "TensorShardMetadata"]
+ShardKind = Literal["PipelineShardMetadata", "TensorShardMetadata", "CfgShardMetadata"]
 
 
 class ClusterObject(BaseModel):
@@ -88,7 +88,7 @@ class SubmittedInstance(ClusterObject):
         given, kinds = [part[0] for part in found], {part[1] for part in found}
         if [shard.device_rank for shard in given] != list(range(len(given))) or len(kinds) > 1:
             raise CoveyError("The shards must be of one kind, with ranks that count up from 0.")
-        if kinds == {"TensorShardMetadata"} and len(given) > 1:
+        if kinds != {"PipelineShardMetadata"} and len(given) > 1:
             shares = tuple(shard.share for shard in given)
             shards = [Shard(0, layers, layers, shares, rank) for rank in range(len(given))]
         else:
@@ -100,4 +100,6 @@ class SubmittedInstance(ClusterObject):
 
 
 class CreateBody(BaseModel):
-    instance: dict[Literal["MlxRingInstance"], SubmittedInstance] = Field(min_length=1)
+    instance: dict[Literal["MlxRingInstance", "MlxJacclInstance"], SubmittedInstance] = Field(
+        min_length=1, max_length=1
+    )

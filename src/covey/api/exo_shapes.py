@@ -10,6 +10,8 @@ from pydantic.alias_generators import to_camel, to_snake
 from covey.cluster.instances import Instance, InstanceLink
 from covey.cluster.reports import RunnerFailed, RunnerLoading, RunnerReady, RunnerStatus
 from covey.cluster.state import ClusterState
+from covey.cluster.suitability import UNENCRYPTED
+from covey.mesh.config import host_port
 from covey.models.ids import parse_model_id
 from covey.models.listing import Listing
 from covey.models.shard import Shard
@@ -66,7 +68,7 @@ def card_shape(listing: Listing, is_custom: bool = False) -> Json:
         "backends": ["MlxMetal", "MlxCpu", "MlxCuda"],
         "reasoningDialect": listing.reasoning_dialect,
         "contextLength": listing.context_length,
-        "usesCfg": False,
+        "usesCfg": "ImageToImage" in listing.tasks and listing.supports_tensor,
         "trustRemoteCode": False,
         "isCustom": is_custom,
         "vision": None,
@@ -100,8 +102,16 @@ def model_shape(listing: Listing, is_custom: bool = False) -> Json:
 def shard_shape(listing: Listing, shard: Shard, place: tuple[int, int] | None = None) -> Json:
     """`place` is a pipeline stage's rank and the number of stages, which its shard alone does not say."""
     rank, ranks = place or (shard.rank, len(shard.shares) or 1)
+    kind, own = "PipelineShardMetadata", Json()
+    if shard.shares and "ImageToImage" in listing.tasks:
+        kind, own = (
+            "CfgShardMetadata",
+            {"cfgRank": rank, "cfgWorldSize": ranks, "pipelineRank": 0, "pipelineWorldSize": 1},
+        )
+    elif shard.shares:
+        kind, own = "TensorShardMetadata", {"share": shard.shares[rank], "shares": shard.shares}
     return {
-        "TensorShardMetadata" if shard.shares else "PipelineShardMetadata": {
+        kind: {
             "modelCard": card_shape(listing),
             "deviceRank": rank,
             "worldSize": ranks,
@@ -110,7 +120,7 @@ def shard_shape(listing: Listing, shard: Shard, place: tuple[int, int] | None = 
             "startLayer": shard.start,
             "endLayer": shard.end,
             "nLayers": shard.layers,
-            **({"share": shard.shares[rank], "shares": shard.shares} if shard.shares else {}),
+            **own,
         }
     }
 
@@ -127,16 +137,21 @@ def instance_shape(instance: Instance, state: ClusterState) -> Json:
         ]
         for viewer in assignments
     }
+    transport: Json = {"hostsByNode": hosts, "ephemeralPort": ports[0]}
+    if instance.rdma_devices:
+        coordinators = {node_id: host_port(str(seen[0]["ip"]), ports[0]) for node_id, seen in hosts.items()}
+        transport = {"jacclDevices": instance.rdma_devices, "jacclCoordinators": coordinators}
     return {
-        "MlxRingInstance": {
+        "MlxJacclInstance" if instance.rdma_devices else "MlxRingInstance": {
             "instanceId": instance.instance_id,
             "shardAssignments": {
                 "modelId": instance.card.model_id,
                 "runnerToShard": {each.runner_id: shard for each, shard in zip(assignments, shards, strict=True)},
                 "nodeToRunner": {each.node_id: each.runner_id for each in assignments},
             },
-            "hostsByNode": hosts,
-            "ephemeralPort": ports[0],
+            **transport,
+            "engine": instance.card.engine,
+            "warning": f"{UNENCRYPTED}." if instance.card.engine == "mlx" and instance.lead.shard.shares else None,
             "contextLength": instance.capacity.context,
             "onDemand": instance.on_demand,
             "isDegraded": instance.is_degraded,

@@ -12,9 +12,7 @@ from covey.hardware.devices import Speed
 
 # Sections of exo's that covey has nothing for. Its clients expect the keys.
 _EMPTY = (
-    "nodeThunderbolt",
     "nodeThunderboltBridge",
-    "nodeRdmaCtl",
     "lastSeen",
     "tasks",
     "prefillServerPorts",
@@ -31,6 +29,8 @@ def _connections(state: ClusterState, source: NodeReport) -> Json:
             link = source.links.get(sink.node_id)
             measured = {"delaySeconds": link and link.delay, "bytesPerSecond": link and link.bandwidth}
             edges[sink.node_id] = [{"sinkMultiaddr": multiaddr, **measured}]
+            if cable := source.rdma_cable_to(sink):
+                edges[sink.node_id].append({"sourceRdmaIface": cable[0], "sinkRdmaIface": cable[1]})
     return edges
 
 
@@ -63,6 +63,8 @@ def _offer(node: NodeReport) -> Json:
         "threads": node.cpu.threads,
         "ramBudget": size(node.ram_budget),
         "gpus": gpus,
+        "engines": node.engines,
+        "allowsUnencrypted": node.allows_unencrypted,
         **_speed(node.cpu.speed),
         "energyJoules": node.vitals.joules,
         "isLeaving": node.is_leaving,
@@ -82,6 +84,15 @@ def _system(node: NodeReport) -> Json:
 
 def _network(node: NodeReport) -> Json:
     return {"interfaces": [{"name": "", "ipAddress": each, "interfaceType": "unknown"} for each in node.addresses]}
+
+
+def _thunderbolt(node: NodeReport) -> Json:
+    ports = (each for each in node.thunderbolt if each.rdma_device)
+    return {
+        "interfaces": [
+            {"rdmaInterface": each.rdma_device, "domainUuid": each.domain, "linkSpeed": each.speed} for each in ports
+        ]
+    }
 
 
 def _speed(speed: Speed) -> Json:
@@ -127,6 +138,8 @@ def state_sections(state: ClusterState, last_event: int) -> dict[str, Callable[[
         ),
         "nodeSystem": by_node(_system),
         "nodeNetwork": by_node(_network),
+        "nodeThunderbolt": by_node(_thunderbolt),
+        "nodeRdmaCtl": by_node(lambda node: {"enabled": any(each.rdma_device for each in node.thunderbolt)}),
         "nodeBackends": by_node(_backends),
         "nodeOffers": by_node(_offer),
         "customModelCards": lambda: {key: card_shape(card, True) for key, card in state.custom_cards.items()},

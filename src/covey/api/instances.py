@@ -33,7 +33,7 @@ _SHARDINGS: dict[str, Sharding | None] = {"Pipeline": "pipeline", "Tensor": "ten
 class Placement(BaseModel):
     model_id: str
     sharding: Literal["Pipeline", "Tensor", "Fastest"] = "Pipeline"
-    instance_meta: Literal["MlxRing", "MlxJaccl"] = "MlxRing"
+    instance_meta: Literal["MlxRing", "MlxJaccl"] | None = None
     min_nodes: int = Field(1, ge=1, le=1 << 16)
     max_nodes: int | None = Field(None, ge=1, le=1 << 16)
     context_length: int | None = Field(None, ge=16, le=1 << 24)
@@ -41,8 +41,6 @@ class Placement(BaseModel):
     on_demand: bool = False
 
     async def wish(self, placer: Placer) -> Wish:
-        if self.instance_meta == "MlxJaccl":
-            raise CoveyError("RDMA links (MlxJaccl) are not supported. Use MlxRing.")
         if self.max_nodes is not None and self.max_nodes < self.min_nodes:
             raise CoveyError("max_nodes is less than min_nodes.")
         return replace(
@@ -51,6 +49,7 @@ class Placement(BaseModel):
             min_nodes=self.min_nodes,
             max_nodes=self.max_nodes,
             context=self.context_length,
+            rdma=self.instance_meta == "MlxJaccl" if self.instance_meta else None,
             draft=await placer.find(self.draft_model_id) if self.draft_model_id else None,
         )
 
@@ -65,8 +64,13 @@ def _created(instance: Instance) -> Json:
 
 
 def _preview_shape(card: ModelCard, wish: Wish, outcome: Plan | CoveyError, state: ClusterState) -> Json:
-    labels = {"model_id": card.model_id, "sharding": str(wish.sharding).title(), "instance_meta": "MlxRing"}
-    labels_and_count = {**labels, "nodes": wish.min_nodes}
+    meta = "MlxJaccl" if isinstance(outcome, Plan) and outcome.uses_rdma else "MlxRing"
+    labels_and_count = {
+        "model_id": card.model_id,
+        "sharding": str(wish.sharding).title(),
+        "instance_meta": meta,
+        "nodes": wish.min_nodes,
+    }
     if isinstance(outcome, CoveyError):
         blank = dict.fromkeys(("instance", "memory_delta_by_node", "predicted_tokens_per_second"))
         return {**labels_and_count, **blank, "error": str(outcome)}
@@ -105,12 +109,13 @@ def routes(services: Services) -> APIRouter:
 
     @router.post("/instance", openapi_extra=documented(CreateBody))
     async def create_instance(request: Request) -> Json:
-        (submitted,) = (await read_body(request, CreateBody)).instance.values()
+        ((kind, submitted),) = (await read_body(request, CreateBody)).instance.items()
         card = await placer.find(submitted.shard_assignments.model_id)
         parts = submitted.parts(card)
         wish = replace(
             placer.defaults,
             sharding="tensor" if parts[0][2].shares else "pipeline",
+            rdma=kind == "MlxJacclInstance",
             min_nodes=len(parts),
             max_nodes=len(parts),
             layout=tuple((node, shard) for _, node, shard in parts),

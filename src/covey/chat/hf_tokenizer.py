@@ -2,7 +2,7 @@
 
 import functools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +26,25 @@ def _template(folder: Path, settings: dict[str, Any]) -> str | None:
     return template if isinstance(template, str) else None
 
 
+def read_format(folder: Path, added: Mapping[int, tuple[str, bool]], find: Callable[[str], int | None]) -> ChatFormat:
+    """`added` has each added token's spelling, and whether it is special."""
+    settings = _read_json(folder / "special_tokens_map.json") | _read_json(folder / "tokenizer_config.json")
+    named = {key: value for key, value in settings.items() if key.endswith("_token")}
+    spelled = {key: value.get("content") if isinstance(value, dict) else value for key, value in named.items()}
+    template_tokens = {key: value for key, value in spelled.items() if isinstance(value, str)}
+    stops = [find(template_tokens.get("eos_token", ""))]
+    for name in ("config.json", "generation_config.json"):
+        listed = _read_json(folder / name).get("eos_token_id")
+        stops += listed if isinstance(listed, list) else [listed]
+    return ChatFormat(
+        template=_template(folder, settings),
+        template_tokens=template_tokens,
+        special_tokens={text: token for token, (text, is_special) in added.items() if is_special},
+        added_tokens=tuple(text for text, is_special in added.values() if not is_special),
+        stop_tokens=frozenset(token for token in stops if isinstance(token, int)),
+    )
+
+
 class HfTokenizer:
     def __init__(self, folder: Path) -> None:
         self._path, self._encoding = folder / "tokenizer.json", threading.Lock()
@@ -35,24 +54,9 @@ class HfTokenizer:
             raise bad_model(f"tokenizer.json is not usable: {error}") from error
         self._tokenizer.no_padding()
         self._tokenizer.no_truncation()
-        self._added = added = self._tokenizer.get_added_tokens_decoder()
-
-        settings = _read_json(folder / "special_tokens_map.json") | _read_json(folder / "tokenizer_config.json")
-        named = {key: value for key, value in settings.items() if key.endswith("_token")}
-        spelled = {key: value.get("content") if isinstance(value, dict) else value for key, value in named.items()}
-        template_tokens = {key: value for key, value in spelled.items() if isinstance(value, str)}
-
-        stops = [self._tokenizer.token_to_id(template_tokens.get("eos_token", ""))]
-        for name in ("config.json", "generation_config.json"):
-            listed = _read_json(folder / name).get("eos_token_id")
-            stops += listed if isinstance(listed, list) else [listed]
-        self.format = ChatFormat(
-            template=_template(folder, settings),
-            template_tokens=template_tokens,
-            special_tokens={token.content: id for id, token in added.items() if token.special},
-            added_tokens=tuple(token.content for token in added.values() if not token.special),
-            stop_tokens=frozenset(token for token in stops if isinstance(token, int)),
-        )
+        self._added = self._tokenizer.get_added_tokens_decoder()
+        added = {token: (each.content, each.special) for token, each in self._added.items()}
+        self.format = read_format(folder, added, self._tokenizer.token_to_id)
 
     @functools.cached_property
     def pieces(self) -> list[bytes]:

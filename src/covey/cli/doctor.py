@@ -34,7 +34,7 @@ def cluster_problems(state: Json) -> Iterator[str]:
         if (free := disk["available"]["inBytes"]) < _LOW_DISK_BYTES and state["nodeOffers"][node_id]["isWorker"]:
             yield f"{_name(state, node_id)} has only {format_size(free)} of disk free. Free some, or move its --store."
     for source, sinks in state["topology"]["connections"].items():
-        for sink, (edge,) in sinks.items():
+        for sink, (edge, *_) in sinks.items():
             delay, bandwidth = edge["delaySeconds"], edge["bytesPerSecond"]
             if source < sink and delay is not None and (delay > _SLOW_DELAY_SECONDS or bandwidth < _SLOW_BANDWIDTH):
                 yield (

@@ -76,7 +76,9 @@ def read_instances(state: Json) -> dict[str, Placed]:
             ((status, details),) = state["runners"][runner_id].items()
             name = state["nodeIdentities"].get(node_id, {}).get("friendlyName", "(a node that left)")
             share = f"layers {shard['startLayer']}-{shard['endLayer'] - 1}"
-            if "share" in shard:
+            if "cfgRank" in shard:
+                sharding, share = Sharding.TENSOR, f"guidance branch {shard['cfgRank'] + 1} of 2"
+            elif "share" in shard:
                 total = sum(each["TensorShardMetadata"]["share"] for each in assigned["runnerToShard"].values())
                 sharding, share = Sharding.TENSOR, f"{share} ({shard['share'] / total:.0%} of each)"
             parts.append(Part(node_id, name, share, status.removeprefix("Runner"), details))

@@ -41,3 +41,5 @@ def load(
     )
     placed = wait_until_ready(client, instance_id)
     typer.echo(f"{placed.model_id} is ready, with a context of {placed.context} tokens. {placed.layout}")
+    if warning := placed.details["warning"]:
+        typer.echo(warning, err=True)

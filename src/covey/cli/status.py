@@ -38,7 +38,7 @@ def _nodes(state: Json) -> Table:
 def _links(state: Json) -> Table:
     rows = table("Link", "Address", "Delay", "Bandwidth")
     for source, sinks in sorted(state["topology"]["connections"].items()):
-        for sink, (edge,) in sorted(sinks.items()):
+        for sink, (edge, *_) in sorted(sinks.items()):
             if source < sink:
                 names = " to ".join(state["nodeIdentities"][key]["friendlyName"] for key in (source, sink))
                 delay, bandwidth = edge["delaySeconds"], edge["bytesPerSecond"]

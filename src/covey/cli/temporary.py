@@ -45,7 +45,9 @@ def _wait_for_nodes(client: NodeClient, count: int, seconds: float) -> bool:
     deadline = time.monotonic() + seconds
     while True:
         links = client.state()["topology"]["connections"]
-        measured = [edge for sinks in links.values() for (edge,) in sinks.values() if edge["delaySeconds"] is not None]
+        measured = [
+            edge for sinks in links.values() for (edge, *_) in sinks.values() if edge["delaySeconds"] is not None
+        ]
         if len(links) >= count and len(measured) == len(links) * (len(links) - 1):
             return True
         if time.monotonic() > deadline:

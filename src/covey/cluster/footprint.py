@@ -10,11 +10,13 @@ from covey.cluster.offers import Offer
 from covey.hardware.devices import Gpu, Offload
 from covey.models.capacity import PICTURE_CACHE_BYTES, Capacity
 from covey.models.card import Layer, ModelCard
+from covey.models.image_checkpoint import image_units
 from covey.models.shard import Shard
 from covey.models.tensor_split import Divisible, vocabulary_range
 from covey.units import MIB, round_up
 
 PROCESS_BYTES = 96 * MIB  # the interpreter, the libraries and llama.cpp's graphs
+_LIBRARY_BYTES = {"llama.cpp": 0, "mlx": 512 * MIB, "diffusers": 1024 * MIB}  # beyond that
 TOKENIZER_BYTES_PER_TOKEN = 1024
 GPU_RUNTIME_BYTES = 512 * MIB  # on each discrete GPU, and as much again in RAM
 _PROJECTOR_WORK_BYTES = 512 * MIB  # a decoded picture, its tiles, and the encoder's buffers
@@ -64,13 +66,17 @@ class Footprint:
             cells, saved = min(cells, round_up(window * capacity.slots + capacity.batch_rows, 256)), min(cells, window)
         cache = cells * cell_bytes + layer.state_bytes * capacity.slots
         snapshots = capacity.snapshots * (saved * cell_bytes + layer.state_bytes)
-        return Load(layer.weight_bytes, layer.expert_bytes, cache, snapshots)
+        return Load(
+            max(0, layer.weight_bytes - layer.idle_bytes), layer.expert_bytes, cache + layer.idle_bytes, snapshots
+        )
 
     def _own_layers(self, shard: Shard) -> tuple[Any, float]:
         """The shard's part of each layer's load, and of the output layer."""
         layers, output = self._layers[shard.start : shard.end], self.card.output_bytes * shard.has_output
         if not shard.shares:
             return layers, output
+        if self.card.engine == "diffusers":
+            return self._layers[image_units(shard)], output
 
         def share(part: Divisible) -> float:
             start, end = shard.own_units(part.units)
@@ -101,10 +107,17 @@ class Footprint:
     def _fixed_ram(self, role: Shard, offer: Offer) -> int:
         card = self.card
         # Loading passes each tensor through a buffer, which is gone before the compute buffers exist.
-        total = PROCESS_BYTES + _KV_CELL_BYTES * self._cells + max(self._compute, card.largest_tensor_bytes)
+        total = (
+            PROCESS_BYTES
+            + _LIBRARY_BYTES[card.engine]
+            + _KV_CELL_BYTES * self._cells
+            + max(self._compute, card.largest_tensor_bytes)
+        )
         total += 16 * self.capacity.batch_rows * card.width  # hidden states on their way in and out
         if role.has_output:
             total += card.embedding_bytes if role.is_whole else card.placeholder_bytes
+        if card.engine == "mlx" and not role.is_whole:  # the search does not tell the first stage from inner ones
+            total += card.embedding_bytes or card.output_bytes
         if role.is_lead:
             total += TOKENIZER_BYTES_PER_TOKEN * card.vocabulary + self._draft_bytes
             total += PICTURE_CACHE_BYTES if card.projector_bytes else 0

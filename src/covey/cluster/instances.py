@@ -30,6 +30,7 @@ class Wish(Struct, frozen=True, kw_only=True):
     sequences: int = 8
     kv_type: KvType = "f16"
     draft: ModelCard | None = None  # runs on the lead
+    rdma: bool | None = None  # for MLX's tensor splits; None for wherever it is possible
 
 
 class Allocation(Struct, frozen=True):
@@ -73,6 +74,7 @@ class Instance(Struct, frozen=True):
     crashes: int = 0  # of the placements just before this one
     problem: str | None = None  # why it cannot be placed again
     successor: "Instance | None" = None  # the placement whose shards are being fetched
+    rdma_devices: tuple[tuple[str | None, ...], ...] = ()  # from each rank to each other, if they use RDMA
 
     @property
     def sharding(self) -> Sharding:

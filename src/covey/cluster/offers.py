@@ -1,6 +1,6 @@
 """What the planner knows of the nodes and of the links between them."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from covey.cluster.instances import NodeId
 from covey.hardware.devices import Cpu, Gpu
 from covey.models.card import ModelCard
+from covey.models.engines import Engine
 from covey.models.listing import Listing
 from covey.models.shard import Shard
 
@@ -55,6 +56,9 @@ class Offer(NamedTuple):
     cpu: Cpu = Cpu()
     links: Mapping[NodeId, Link] = {}
     stock: tuple[Stock, ...] = ()
+    engines: tuple[Engine, ...] = ("llama.cpp",)
+    allows_unencrypted: bool = False
+    rdma_peers: frozenset[NodeId] = frozenset()
 
     @property
     def backend(self) -> str:
@@ -70,3 +74,7 @@ class Offer(NamedTuple):
 
 _UNMEASURED = Link()
 Offers = Mapping[NodeId, Offer]
+
+
+def is_rdma_mesh(nodes: Collection[NodeId], offers: Offers) -> bool:
+    return all(offers[node].rdma_peers >= set(nodes) - {node} for node in nodes)

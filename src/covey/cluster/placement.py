@@ -9,9 +9,10 @@ from msgspec.structs import replace
 from covey.cluster.division import Division, assess, divide_layers, divide_tensors
 from covey.cluster.footprint import Footprint, Load
 from covey.cluster.instances import Allocation, Assignment, Instance, InstanceId, NodeId, RunnerId, Sharding, Wish
-from covey.cluster.offers import Offers
+from covey.cluster.offers import Offers, is_rdma_mesh
 from covey.cluster.prediction import compute_seconds, token_seconds
 from covey.cluster.reports import NodeReport
+from covey.cluster.suitability import UNENCRYPTED, for_tensor_split, suitable_offers
 from covey.errors import CoveyError, Fault
 from covey.models.capacity import Capacity
 from covey.models.card import ModelCard
@@ -37,6 +38,7 @@ class Plan(NamedTuple):
     capacity: Capacity
     shards: tuple[PlannedShard, ...]
     tokens_per_second: float
+    uses_rdma: bool = False
 
 
 class _Option(NamedTuple):
@@ -57,6 +59,8 @@ class _Planner:
         capacity = Capacity(context, self._wish.sequences, self._wish.kv_type, spare_slots=spare)
         if self._card.pooling in ("mean", "first"):
             capacity = replace(capacity, batch_rows=max(context, capacity.batch_rows))
+        if self._card.engine == "mlx":
+            capacity = replace(capacity, kv_type="f16", shares_cells=False)
         return Footprint(self._card, capacity, self._wish.draft)
 
     def _divide(self, footprint: Footprint, nodes: Sequence[NodeId], sharding: Sharding) -> Division | None:
@@ -79,6 +83,11 @@ class _Planner:
             delays = {node: 0 if node == first else offers[first].link_to(node).delay for node in pool}
             yield sorted(by_speed, key=lambda node: seconds[node] + layers * delays[node] if node != first else 0)
         yield sorted(by_speed, key=lambda node: -offers[node].memory)
+        for first in (node for node in by_speed if offers[node].rdma_peers and self._card.engine == "mlx"):
+            mesh = [first]
+            for node in by_speed:
+                mesh += [node] if node != first and is_rdma_mesh([*mesh, node], offers) else []
+            yield [*mesh, *(node for node in by_speed if node not in mesh)]
 
     def _in_ring_order(self, nodes: Sequence[NodeId]) -> tuple[NodeId, ...]:
         """The largest node leads, and so comes last. Each node before it is the nearest that is left."""
@@ -95,8 +104,9 @@ class _Planner:
             return [tuple(node for node, _ in self._wish.layout)]
         pools = [list(self._offers)]
         if sharding == "tensor":  # unlike back ends round differently, and the ranks would drift apart
-            backends = sorted({offer.backend for offer in self._offers.values()})
-            pools = [[node for node in pools[0] if self._offers[node].backend == each] for each in backends]
+            willing = for_tensor_split(self._card, self._offers)
+            backends = sorted({offer.backend for offer in willing.values()})
+            pools = [[node for node in willing if willing[node].backend == each] for each in backends]
         needed, chosen = list(self._wish.required_nodes), dict[frozenset[NodeId], None]()
         for pool in pools:
             if len(needed) <= count <= len(pool) and set(needed) <= set(pool):
@@ -107,11 +117,19 @@ class _Planner:
     def best_on(self, sharding: Sharding, count: int) -> _Option | None:
         options = []
         for nodes in self._groups(sharding, count):
+            if self._wish.rdma and not is_rdma_mesh(nodes, self._offers):
+                continue
             if (division := self._divide(self._footprint, nodes, sharding)) and division.missing:
                 self.shortfalls.append((division.missing, count))
             elif division:
                 parts = list(zip(nodes, division.shards, strict=True))
-                options.append(_Option(token_seconds(self._footprint, parts, self._offers), nodes, division))
+                options.append(
+                    _Option(
+                        token_seconds(self._footprint, parts, self._offers, self._wish.rdma is not False),
+                        nodes,
+                        division,
+                    )
+                )
         return min(options, key=lambda option: option.seconds, default=None)
 
     def fitting(self, sharding: Sharding, counts: range) -> Iterator[_Option]:
@@ -140,11 +158,13 @@ class _Planner:
             trial = (footprint.capacity.context + too_long) // 2 // _CONTEXT_STEP * _CONTEXT_STEP
         parts = list(zip(option.nodes, division.shards, strict=True))
         shards = (PlannedShard(node, shard, footprint.allocate(shard, self._offers[node])) for node, shard in parts)
-        return Plan(footprint.capacity, tuple(shards), 1 / token_seconds(footprint, parts, self._offers))
+        may_use_rdma = self._wish.rdma is not False and self._card.engine == "mlx" and sharding == "tensor"
+        speed = 1 / token_seconds(footprint, parts, self._offers, may_use_rdma)
+        return Plan(footprint.capacity, tuple(shards), speed, may_use_rdma and is_rdma_mesh(option.nodes, self._offers))
 
 
-def _node_counts(card: ModelCard, available: int, wish: Wish, sharding: Sharding) -> range:
-    most = min(available, wish.max_nodes or available)
+def _node_counts(card: ModelCard, offers: Offers, wish: Wish, sharding: Sharding) -> range:
+    most = min(len(offers), wish.max_nodes or len(offers))
     if sharding == "pipeline":
         if card.unsplittable and wish.min_nodes > 1:
             raise CoveyError(f"{card.model_id} runs on one node only: {card.unsplittable}.")
@@ -154,20 +174,23 @@ def _node_counts(card: ModelCard, available: int, wish: Wish, sharding: Sharding
         raise CoveyError(f"{card.model_id} cannot be split by tensors: {split.refusal}.")
     if least > split.max_ranks:
         raise CoveyError(f"{card.model_id} can be split by tensors over 2 to {split.max_ranks} nodes, not {least}.")
+    willing = for_tensor_split(card, offers)
+    if len(willing) < min(least, len(offers)) or any(node not in willing for node, _ in wish.layout):
+        raise CoveyError(f"{UNENCRYPTED}, so a tensor split needs {least} nodes started with --allow-unencrypted.")
     return range(least, min(most, split.max_ranks, max(least, _MOST_RANKS_UNASKED)) + 1)
 
 
-def _choose(planner: _Planner, card: ModelCard, available: int, wish: Wish) -> _Option | None:
+def _choose(planner: _Planner, card: ModelCard, offers: Offers, wish: Wish) -> _Option | None:
     if wish.sharding == "tensor" and wish.min_nodes == 1:  # split over one node, a model is simply whole
         whole = planner.best_on("pipeline", 1)
-        if whole or min(available, wish.max_nodes or available) == 1:
+        if whole or min(len(offers), wish.max_nodes or len(offers)) == 1:
             return whole
     if wish.sharding:
-        return next(planner.fitting(wish.sharding, _node_counts(card, available, wish, wish.sharding)), None)
-    options = planner.fitting("pipeline", _node_counts(card, available, wish, "pipeline"))
+        return next(planner.fitting(wish.sharding, _node_counts(card, offers, wish, wish.sharding)), None)
+    options = planner.fitting("pipeline", _node_counts(card, offers, wish, "pipeline"))
     found = [option for _, option in zip(range(1 + _EXTRA_STAGES), options, strict=False)]
     with contextlib.suppress(CoveyError):
-        found += planner.fitting("tensor", _node_counts(card, available, wish, "tensor"))
+        found += planner.fitting("tensor", _node_counts(card, offers, wish, "tensor"))
     return min(found, key=lambda option: option.seconds * _WORTH_A_NODE ** len(option.nodes), default=None)
 
 
@@ -180,13 +203,17 @@ def instantiate(
         Assignment(RunnerId(new_id()), node, nodes[node].name, nodes[node].boot, shard, allocation)
         for node, shard, allocation in planned.shards
     )
-    return Instance(instance_id, card, planned.capacity, assignments, wish, planned.tokens_per_second)
+    ranks = [nodes[each.node_id] for each in planned.shards] if planned.uses_rdma else []
+    devices = tuple(tuple((one.rdma_cable_to(other) or [None])[0] for other in ranks) for one in ranks)
+    return Instance(
+        instance_id, card, planned.capacity, assignments, wish, planned.tokens_per_second, rdma_devices=devices
+    )
 
 
 def predict(instance: Instance, offers: Offers) -> float:
     """Tokens a second for one stream, by what is known of its nodes now."""
     parts = [(each.node_id, each.shard) for each in instance.assignments]
-    return 1 / token_seconds(Footprint(instance.card, instance.capacity), parts, offers)
+    return 1 / token_seconds(Footprint(instance.card, instance.capacity), parts, offers, bool(instance.rdma_devices))
 
 
 def preview(card: ModelCard, offers: Offers, defaults: Wish) -> Iterator[tuple[Wish, Plan | CoveyError]]:
@@ -220,16 +247,19 @@ def _check(card: ModelCard, offers: Offers, wish: Wish) -> None:
 
 def plan(card: ModelCard, offers: Offers, wish: Wish) -> Plan:
     """With a sharding named, the fewest nodes that fit; else the fastest plan. Or a `CoveyError` with the reason."""
+    offers = suitable_offers(card, offers, wish)
     _check(card, offers, wish)
     if wish.context_limit and not wish.context:
         card = replace(card, context_length=min(card.context_length, wish.context_limit))
     contexts = [wish.context] if wish.context else sorted({min(card.context_length, low) for low in CONTEXT_FLOORS})
     for context in reversed(contexts):
         planner = _Planner(card, offers, wish, context)
-        if option := _choose(planner, card, len(offers), wish):
+        if option := _choose(planner, card, offers, wish):
             return planner.finish(option)
 
     if not planner.shortfalls:
+        if wish.rdma:
+            raise CoveyError(f"No {wish.min_nodes} nodes all have Thunderbolt cables to each other, with RDMA enabled.")
         if wish.sharding == "tensor":
             raise CoveyError(f"A tensor split needs {max(2, wish.min_nodes)} nodes with the same kind of processor.")
         raise CoveyError(

@@ -8,15 +8,18 @@ import numpy as np
 
 from covey.cluster.footprint import Bytes, Footprint, Load
 from covey.cluster.instances import NodeId
-from covey.cluster.offers import Offer, Offers
+from covey.cluster.offers import Link, Offer, Offers, is_rdma_mesh
 from covey.hardware.devices import Speed
 from covey.models.card import ModelCard
+from covey.models.raw_cards import IMAGE_ROWS
 from covey.models.shard import Shard
 
 _EFFICIENCY = 0.82  # of a whole model, against the one large matrix on which devices are measured
 _TOKEN_SECONDS = 0.0006  # scheduling, sampling and streaming
 _LAYER_SECONDS = 0.00003  # the small operations between a layer's matrices
 _SUM_SECONDS = 0.0001  # besides the link: stopping the graph, encrypting and adding
+_RDMA = Link(25e-6, 5e9)  # assumed, not measured
+_BATCH_GAIN = 4  # of arithmetic on many rows, against one
 _STRAGGLING = 1.2  # at every sum, the ranks wait for whichever was slowest this time
 
 
@@ -47,13 +50,31 @@ def _crowding(offers: Sequence[Offer]) -> float:
     return max([1.0, *(2 * threads[key] / len(cores[key]) for key in threads if 0 < len(cores[key]) < threads[key])])
 
 
-def token_seconds(footprint: Footprint, parts: Sequence[tuple[NodeId, Shard]], offers: Offers) -> float:
+def _image_step_seconds(
+    card: ModelCard, parts: Sequence[tuple[NodeId, Shard]], offers: Offers, times: list[float]
+) -> float:
+    """`times` are for one row."""
+    times, nodes = [each * IMAGE_ROWS / _BATCH_GAIN for each in times], [node for node, _ in parts]
+    links = [offers[one].link_to(other) for one, other in pairwise([*nodes, nodes[0]]) if one != other]
+    if parts[0][1].shares:  # a rank for each guidance branch, and only latents between them
+        return max(times) + sum(link.delay + 1000 * IMAGE_ROWS / link.bandwidth for link in links)
+    steps = [*times, *(link.delay + 2 * IMAGE_ROWS * card.width / link.bandwidth for link in links)]
+    return sum(steps) + (0 if card.tensor_split.refusal else max(steps))  # a second branch follows the first
+
+
+def token_seconds(
+    footprint: Footprint, parts: Sequence[tuple[NodeId, Shard]], offers: Offers, may_use_rdma: bool = True
+) -> float:
+    """For an image model, of one step."""
     card, nodes = footprint.card, [node for node, _ in parts]
     times = [float(compute_seconds(footprint, footprint.load(shard), offers[node])) for node, shard in parts]
+    if card.engine == "diffusers":
+        return _image_step_seconds(card, parts, offers, times)
+    uses_rdma = may_use_rdma and card.engine == "mlx" and parts[0][1].shares and is_rdma_mesh(nodes, offers)
     fixed = _TOKEN_SECONDS + _LAYER_SECONDS * len(card.layers)
 
     def hop(sender: NodeId, receiver: NodeId, copies: int = 1) -> float:
-        link = offers[sender].link_to(receiver)
+        link = _RDMA if uses_rdma else offers[sender].link_to(receiver)
         return link.delay + copies * 4 * card.width / link.bandwidth
 
     if len(parts) == 1:

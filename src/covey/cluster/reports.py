@@ -1,5 +1,6 @@
 """What a node observes of itself. Its owner publishes it, and nobody stores it."""
 
+from itertools import product
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -7,7 +8,8 @@ from msgspec import Struct
 from covey.cluster.instances import InstanceId, NodeId, RunnerId
 from covey.cluster.offers import Link, Stock
 from covey.errors import Failure
-from covey.hardware.devices import Cpu, Gpu, Identity, Memory, Vitals
+from covey.hardware.devices import Cpu, Gpu, Identity, Memory, ThunderboltPort, Vitals
+from covey.models.engines import Engine
 from covey.models.listing import Listing
 from covey.models.shard import Shard
 
@@ -144,6 +146,9 @@ class NodeReport(Struct, frozen=True, kw_only=True):
     ram_budget: int  # for all runners together, running ones included
     ram_ceiling: int  # which the budget never passes
     gpus: tuple[Gpu, ...] = ()
+    engines: tuple[Engine, ...] = ("llama.cpp",)
+    allows_unencrypted: bool = False
+    thunderbolt: tuple[ThunderboltPort, ...] = ()
     peer_hosts: dict[str, str] = {}  # by mesh id
     links: dict[NodeId, Link] = {}
     members: tuple[NodeId, ...] = ()  # the nodes that it sees
@@ -156,6 +161,13 @@ class NodeReport(Struct, frozen=True, kw_only=True):
     demand: dict[InstanceId, tuple[int, int]] = {}  # its API's open requests, and a count that rises with any use
     usage: dict[str, Usage] = {}  # by model, of its API's finished requests
     records_digest: bytes = b""
+
+    def rdma_cable_to(self, other: "NodeReport") -> tuple[str, str] | None:
+        """The devices at this end and at that."""
+        for near, far in product(self.thunderbolt, other.thunderbolt):
+            if near.far_domain == far.domain and near.rdma_device and far.rdma_device:
+                return near.rdma_device, far.rdma_device
+        return None
 
 
 class Stranger(Struct, frozen=True):

@@ -153,7 +153,19 @@ class ClusterState:
             gpus = tuple(replace(gpu, available=max(0, gpu.available - taken[gpu.name])) for gpu in node.gpus)
             ram = max(0, node.ram_budget - sum(each.ram_bytes for each in given[node_id]))
             if node.is_worker and not node.is_leaving:
-                offers[node_id] = Offer(ram, gpus, self._steadied(node), node.links, node.stock)
+                cabled = frozenset(
+                    key for key, other in self.nodes.items() if node.thunderbolt and node.rdma_cable_to(other)
+                )
+                offers[node_id] = Offer(
+                    ram,
+                    gpus,
+                    self._steadied(node),
+                    node.links,
+                    node.stock,
+                    node.engines,
+                    node.allows_unencrypted,
+                    cabled,
+                )
         return offers
 
     def _steadied(self, node: NodeReport) -> Cpu:

@@ -12,14 +12,36 @@ from covey.models.blocks import Block
 from covey.models.card import ModelCard, describe
 from covey.models.checkpoint import Checkpoint
 from covey.models.description import read_block
+from covey.models.engines import SETTINGS_FILES
 from covey.models.files import Files, LocalFiles, fingerprint
 from covey.models.ids import LOCAL, ModelId, parse_model_id
+from covey.models.image_checkpoint import ImageCheckpoint
 from covey.models.library import Find, Library
+from covey.models.mlx_checkpoint import MlxCheckpoint
+from covey.models.raw_cards import describe_images, describe_mlx
+from covey.models.shard import Shard
 from covey.models.source import HubOrigin, LocalOrigin, Selection, Source, open_checkpoint, select_files, tags_of
+
+_BESIDE_WEIGHTS = {
+    "llama.cpp": ("config.json", "tokenizer.json", "tokenizer_config.json"),
+    "mlx": ("config.json", "tokenizer_config.json"),
+    "diffusers": ("scheduler/scheduler_config.json", "tokenizer/tokenizer_config.json"),
+}
+
+
+class Weights(NamedTuple):
+    paths: list[Path]  # for llama.cpp, its files; for other engines, the file of settings at the top of the folder
+    in_place: bool
+    projector: Path | None = None
 
 
 def read_card(model_id: str, files: Files, source: Source) -> ModelCard:
-    return describe(model_id, source, open_checkpoint(files, source.selection, quantize))
+    match checkpoint := open_checkpoint(files, source.selection, quantize):
+        case MlxCheckpoint():
+            return describe_mlx(model_id, source, checkpoint)
+        case ImageCheckpoint():
+            return describe_images(model_id, source, checkpoint)
+    return describe(model_id, source, checkpoint)
 
 
 def _fingerprint(files: Files, selection: Selection) -> str:
@@ -28,7 +50,7 @@ def _fingerprint(files: Files, selection: Selection) -> str:
 
 def _is_complete(find: Find, selection: Selection) -> bool:
     """A cache holds only the files that some program has asked for."""
-    needed = ("config.json", "tokenizer.json", "tokenizer_config.json") if selection.import_type else ()
+    needed = _BESIDE_WEIGHTS[selection.engine] if selection.import_type else ()
     return {*selection.weights, *(needed if find.revision else ())} <= set(find.files.names)
 
 
@@ -42,14 +64,14 @@ class Copy:
     def checkpoint(self) -> Checkpoint:
         return open_checkpoint(self._files, self._selection, quantize)
 
-    @property
-    def loadable_paths(self) -> list[Path]:
-        """None of a checkpoint that must be imported first."""
-        return [] if self._selection.import_type else [self._files.paths[part] for part in self._selection.parts]
-
-    @property
-    def projector_path(self) -> Path | None:
-        return self._files.paths[self._selection.projector] if self._selection.projector else None
+    def in_place(self, shard: Shard) -> Weights | None:
+        """llama.cpp loads only whole GGUF files. The other engines pick their own tensors out."""
+        selection, paths = self._selection, self._files.paths
+        if selection.engine != "llama.cpp":
+            return Weights([paths[SETTINGS_FILES[selection.engine]]], True)
+        if selection.import_type or not shard.is_whole:
+            return None
+        return Weights([paths[part] for part in selection.parts], True, paths.get(selection.projector or ""))
 
     def read(self, block: Block) -> bytes:
         data = read_block(self.checkpoint, block)

@@ -130,7 +130,7 @@ class Shelf:
                 size=card.download_bytes,
                 folder=str(folder),
                 in_place=True,
-                shards=() if card.source.selection.import_type else (card.whole,),
+                shards=() if card.source.selection.import_type and card.engine == "llama.cpp" else (card.whole,),
             )
             for card, folder in self.originals.all()
         ]

@@ -52,6 +52,13 @@ class Gpu(Struct, frozen=True):
     speed: Speed = Speed()
 
 
+class ThunderboltPort(Struct, frozen=True):
+    domain: str
+    far_domain: str | None  # of the computer at the other end of its cable
+    rdma_device: str | None
+    speed: str = ""
+
+
 class Offload(Struct, frozen=True):
     """Which of a shard's layers run on GPUs. The output layer counts as its last; GPUs take the trailing ones."""
 

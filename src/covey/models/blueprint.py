@@ -5,11 +5,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 from covey.errors import bad_model
+from covey.models import safetensors_format
 from covey.models.blocks import Block
 from covey.models.checkpoint import Checkpoint
 from covey.models.description import Description, read_block
 from covey.models.ggml_types import F32
 from covey.models.gguf_format import lay_out
+from covey.models.image_checkpoint import plan_image_shard
+from covey.models.mlx_slicing import plan_mlx_shard
 from covey.models.pieces import COLUMNS, FilePlan, Piece
 from covey.models.shard import Shard
 from covey.models.slicing import plan_shard
@@ -17,6 +20,7 @@ from covey.units import MIB
 
 # In bytes of the source. An interruption loses the blocks on their way, so a small model has small ones.
 SMALLEST_BLOCK, LARGEST_BLOCK, _BLOCKS_IN_A_MODEL = 1 << 16, 4 * MIB, 512
+_RAW_PLANNERS = {"mlx": plan_mlx_shard, "diffusers": plan_image_shard}
 
 
 class Slot(NamedTuple):
@@ -53,7 +57,10 @@ def _draw_files(costs: Mapping[str, int], plans: Mapping[str, FilePlan]) -> Blue
     blueprint = Blueprint({}, {}, [])
     block_bytes = min(LARGEST_BLOCK, max(SMALLEST_BLOCK, sum(costs.values()) // _BLOCKS_IN_A_MODEL))
     for file, plan in plans.items():
-        layout = lay_out(plan.metadata, {name: piece.tensor for name, piece in plan.pieces.items()})
+        tensors = {name: piece.tensor for name, piece in plan.pieces.items()}
+        layout = (
+            safetensors_format.lay_out(tensors) if file.endswith(".safetensors") else lay_out(plan.metadata, tensors)
+        )
         blueprint.sizes[file], blueprint.openings[file] = layout.size, layout.header
         for name, piece in plan.pieces.items():
             if piece.scale != 1 and piece.whole.type != F32:
@@ -66,8 +73,10 @@ def _draw_files(costs: Mapping[str, int], plans: Mapping[str, FilePlan]) -> Blue
 
 
 def draw_shard(description: Description, shard: Shard) -> Blueprint:
-    blueprint = _draw_files(description.source_bytes, plan_shard(description, shard))
-    for name, data in description.vocabulary_files.items() if shard.is_lead else ():
+    planner = _RAW_PLANNERS.get(description.hyper.architecture)
+    blueprint = _draw_files(description.source_bytes, (planner or plan_shard)(description, shard))
+    # Other engines read their settings from among these files.
+    for name, data in description.vocabulary_files.items() if shard.is_lead or planner else ():
         blueprint.sizes[name], blueprint.openings[name] = len(data), data
     return blueprint
 

@@ -17,6 +17,7 @@ class Capacity(Struct, frozen=True):
     kv_type: KvType = "f16"
     batch_rows: int = 512
     spare_slots: int = 0  # further sequences, which only keep finished conversations
+    shares_cells: bool = True  # otherwise a copy of a sequence takes as many again
 
     @property
     def slots(self) -> int:

@@ -2,11 +2,14 @@
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from covey.models import families
 from covey.models.checkpoint import EMBEDDING, OUTPUT, Checkpoint, of_projector, split_layer_name
+from covey.models.engines import Engine
 from covey.models.hyperparameters import Hyperparameters, Pooling
 from covey.models.ids import ModelId, parse_model_id
+from covey.models.image_checkpoint import IMAGE_FAMILIES
 from covey.models.listing import Listing, SamplingDefaults, Size
 from covey.models.quantization import FILE_TYPES
 from covey.models.shard import Shard
@@ -23,6 +26,7 @@ class Layer(Struct, frozen=True, array_like=True):
     kv_values: int = 0  # cached for each token
     kind: families.LayerKind = "full"
     state_bytes: int = 0  # recurrent state, for each sequence
+    idle_bytes: int = 0  # memory, of its weights or beyond them, that a step does not read
 
 
 class ModelCard(Struct, frozen=True, kw_only=True):
@@ -62,7 +66,11 @@ class ModelCard(Struct, frozen=True, kw_only=True):
 
     @property
     def writes_text(self) -> bool:
-        return not self.pooling
+        return not self.pooling and self.engine != "diffusers"
+
+    @property
+    def engine(self) -> Engine:
+        return self.source.selection.engine
 
     def answers_to(self, model: ModelId) -> bool:
         own = parse_model_id(self.model_id)
@@ -70,7 +78,7 @@ class ModelCard(Struct, frozen=True, kw_only=True):
 
     def listing(self) -> Listing:
         advice = {key: int(value) if key == "top_k" else value for key, value in self.sound_sampling().items()}
-        return Listing(
+        listing = Listing(
             model_id=self.model_id,
             n_layers=len(self.layers),
             hidden_size=self.width,
@@ -83,6 +91,11 @@ class ModelCard(Struct, frozen=True, kw_only=True):
             capabilities=("embedding",) if self.pooling else ("text", "vision") if self.projector_bytes else ("text",),
             sampling_defaults=msgspec.convert(advice, SamplingDefaults),
         )
+        if self.engine != "diffusers":
+            return listing
+        if IMAGE_FAMILIES[self.architecture].creates:
+            return replace(listing, tasks=("TextToImage", "ImageToImage"), capabilities=("image_gen", "image_edit"))
+        return replace(listing, tasks=("ImageToImage",), capabilities=("image_edit",))
 
     def sound_sampling(self) -> dict[str, float]:
         """The publisher's advice, where it is in range."""

@@ -7,7 +7,7 @@ import msgspec
 from covey.models.blocks import Block
 from covey.models.checkpoint import GGUF_VOCABULARY, Checkpoint
 from covey.models.files import MemoryFiles
-from covey.models.ggml_types import TYPES, Tensor
+from covey.models.ggml_types import STORED_TYPES, Tensor
 from covey.models.gguf_format import lay_out, read_header
 from covey.models.hyperparameters import Hyperparameters
 
@@ -38,7 +38,7 @@ class Description:
         own_vocabulary = {GGUF_VOCABULARY: encoded.metadata}
         return cls(
             Hyperparameters(read_header(MemoryFiles(own_vocabulary), GGUF_VOCABULARY).metadata),
-            {name: Tensor(shape, TYPES[kind]) for name, (shape, kind, _) in encoded.tensors.items()},
+            {name: Tensor(shape, STORED_TYPES[kind]) for name, (shape, kind, _) in encoded.tensors.items()},
             {name: cost for name, (_, _, cost) in encoded.tensors.items()},
             encoded.vocabulary_files or own_vocabulary,
         )

@@ -80,6 +80,12 @@ def parse_json_object(name: str, data: bytes) -> dict[str, Any]:
     return value
 
 
+def read_json(files: Files, name: str) -> dict[str, Any]:
+    if name not in files.names:
+        raise bad_model(f"The checkpoint has no {name}.")
+    return parse_json_object(name, read_whole(files, name))
+
+
 def require_length(files: Files, name: str, needed: int) -> None:
     size = files.size(name)
     if size < needed:

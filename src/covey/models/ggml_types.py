@@ -50,6 +50,10 @@ TYPES = {
         GgmlType(43, "F8_E4M3", 1, 1),
     )
 }
+# With those that only safetensors files have.
+STORED_TYPES = TYPES | {
+    name: GgmlType(-1, name, 1, size) for name, size in (("BOOL", 1), ("U8", 1), ("U16", 2), ("U32", 4))
+}
 TYPES_BY_ID = {entry.id: entry for entry in TYPES.values()}
 F32, F16 = TYPES["F32"], TYPES["F16"]
 

@@ -82,9 +82,13 @@ class Config(msgspec.Struct):
         return self.rope.rope_theta or self.rope_theta
 
 
+def is_importable(model_type: object) -> bool:
+    return str(model_type) in _ARCHITECTURES
+
+
 def parse_config(raw: dict[str, Any]) -> Config:
     """Refuses any setting that llama.cpp would silently compute differently."""
-    if str(raw.get("model_type")) not in _ARCHITECTURES:
+    if not is_importable(raw.get("model_type")):
         raise bad_model(
             f"covey imports safetensors checkpoints of {', '.join(_ARCHITECTURES)}, bert and SmolVLM, and this one is "
             f"{raw.get('model_type')}. Use a GGUF file of the model."

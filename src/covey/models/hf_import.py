@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from covey.errors import bad_model
 from covey.models.checkpoint import EMBEDDING, OUTPUT
-from covey.models.files import Files, parse_json_object, read_whole
+from covey.models.files import Files, read_json, read_whole
 from covey.models.ggml_types import F32, Tensor
 from covey.models.hf_config import llama3_rope_divisors, parse_config, to_metadata
 from covey.models.hyperparameters import Hyperparameters
@@ -35,6 +35,12 @@ _ATTENTION = {
 }
 _HEAD_NORMS = {"attn_q_norm": "self_attn.q_norm", "attn_k_norm": "self_attn.k_norm"}
 _PROJECTIONS = ("gate", "up", "down")
+
+
+def sampling_advice(files: Files) -> dict[str, float]:
+    advice = read_json(files, "generation_config.json") if "generation_config.json" in files.names else {}
+    keys = ("temperature", "top_k", "top_p", "min_p")
+    return {key: advice[key] for key in keys if isinstance(advice.get(key), int | float)}
 
 
 class Recipe(NamedTuple):
@@ -98,10 +104,7 @@ class Import:
         return {name: read_whole(self._files, name) for name in VOCABULARY_FILES if name in self._files.names}
 
     def sampling_defaults(self) -> dict[str, float]:
-        name = "generation_config.json"
-        advice = parse_json_object(name, read_whole(self._files, name)) if name in self._files.names else {}
-        keys = ("temperature", "top_k", "top_p", "min_p")
-        return {key: advice[key] for key in keys if isinstance(advice.get(key), int | float)}
+        return sampling_advice(self._files)
 
 
 class ImportedCheckpoint(Import):

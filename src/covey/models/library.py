@@ -4,11 +4,13 @@ import contextlib
 import hashlib
 import os
 import re
+import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import msgspec
+import platformdirs
 
 from covey.errors import CoveyError, Fault
 from covey.models.bert_import import POOLING_FILES
@@ -16,9 +18,12 @@ from covey.models.files import LocalFiles
 from covey.models.gguf_names import QUANTIZATION_NAME, gguf_stem, is_projector, projectors_for
 from covey.models.hf_import import VOCABULARY_FILES
 from covey.models.ids import LOCAL
+from covey.models.image_checkpoint import MODEL_INDEX, is_image_file
+from covey.models.mlx_checkpoint import TIKTOKEN_FILE
 from covey.models.smolvlm_import import PROCESSOR_FILES
 
 _CACHED_REPO = re.compile(r"models--([\w.-]+?)--([\w.-]+)")
+_EXO_REPO = re.compile(r"(?!models--)([\w.-]+?)--([\w.-]+)")
 _OLLAMA_PREFIXES = {"application/vnd.ollama.image.model": "", "application/vnd.ollama.image.projector": "mmproj-"}
 
 
@@ -62,8 +67,12 @@ def _model_files(entry: Path) -> dict[str, Path]:
         paths = {path.name: path for path in siblings if gguf_stem(path.name) == gguf_stem(real.name)}
         beside = {path.name: path for path in _visible(real.parent)}
         paths |= {name: beside[name] for name in projectors_for(real.name, beside)[:1]}
-    wanted = (*VOCABULARY_FILES, *POOLING_FILES, *PROCESSOR_FILES, "model.safetensors.index.json")
-    files = {name: path for name, path in paths.items() if (_is_weights(name) or name in wanted) and path.is_file()}
+    wanted = (*VOCABULARY_FILES, *POOLING_FILES, *PROCESSOR_FILES, TIKTOKEN_FILE)
+    files = {
+        name: path
+        for name, path in paths.items()
+        if (_is_weights(name) or name in wanted or is_image_file(name)) and path.is_file()
+    }
     return files if any(map(_is_weights, files)) else {}
 
 
@@ -87,6 +96,10 @@ def _snapshots(repository: Path) -> list[Path]:
     return sorted(_visible(repository / "snapshots"), key=lambda snapshot: snapshot.name != main)
 
 
+def exo_folder() -> Path:
+    return (platformdirs.user_data_path("exo") if sys.platform == "linux" else Path.home() / ".exo") / "models"
+
+
 class Library:
     def __init__(self, folders: Sequence[Path], hub_cache: Path | None = None) -> None:
         self._folders, self._caches = folders, [*folders, *filter(None, [hub_cache])]
@@ -106,8 +119,10 @@ class Library:
                 # LM Studio keeps publisher/repository/file.gguf.
                 inside = [path for path in _visible(entry) if _visible(path) or _is_weights(path.name)]
                 is_publisher = all(_visible(path) and not QUANTIZATION_NAME.fullmatch(path.name) for path in inside)
-                repositories = inside if is_publisher else []
-                yield from offer(LOCAL + (stem or entry.name), entry, is_listed=not repositories)
+                repositories = inside if is_publisher and entry / MODEL_INDEX not in _visible(entry) else []
+                if exos := _EXO_REPO.fullmatch(entry.name):
+                    yield from offer(f"{exos[1]}/{exos[2]}", entry)
+                yield from offer(LOCAL + (stem or entry.name), entry, is_listed=not repositories and not exos)
                 for repository in repositories:
                     yield from offer(f"{entry.name}/{repository.name}", repository)
                     yield from offer(LOCAL + repository.name, repository, is_listed=False)

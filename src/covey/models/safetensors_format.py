@@ -1,7 +1,7 @@
-"""Reads safetensors files by byte range."""
+"""Reads safetensors files by byte range, and lays new ones out."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Annotated, NamedTuple
 
@@ -10,7 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from covey.errors import bad_model
-from covey.models.files import Files, parse_json_object, require_length
+from covey.models.files import Files, parse_json_object, read_json, require_length
+from covey.models.ggml_types import STORED_TYPES, Tensor
+from covey.models.gguf_format import Layout
+from covey.units import round_up
 
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 _VALUE_BYTES = {"F32": 4, "F16": 2, "BF16": 2}
@@ -46,11 +49,36 @@ def _read_header(files: Files, name: str) -> dict[str, StoredTensor]:
     tensors = {}
     for key, entry in entries.items():
         start, end = entry.data_offsets
-        if entry.dtype in _VALUE_BYTES and end - start != math.prod(entry.shape) * _VALUE_BYTES[entry.dtype]:
+        if (kind := STORED_TYPES.get(entry.dtype)) and end - start != math.prod(entry.shape) * kind.block_bytes:
             raise bad_model(f"The header of {name} is damaged: the size of {key} does not match its shape.")
         tensors[key] = StoredTensor(name, entry.dtype, entry.shape, 8 + length + start, end - start)
     require_length(files, name, max((tensor.offset + tensor.size for tensor in tensors.values()), default=0))
     return tensors
+
+
+def lay_out(tensors: Mapping[str, Tensor]) -> Layout:
+    entries, offsets, end = dict[str, object](__metadata__={"format": "pt"}), {}, 0
+    for name, tensor in sorted(tensors.items(), key=lambda pair: -pair[1].type.block_bytes):  # which aligns them all
+        entries[name] = _Entry(tensor.type.name, tensor.shape[::-1], (end, end + tensor.size))
+        offsets[name], end = end, end + tensor.size
+    text = msgspec.json.encode(entries)
+    header = (length := round_up(len(text), 8)).to_bytes(8, "little") + text.ljust(length)
+    return Layout(header, {name: len(header) + offset for name, offset in offsets.items()}, len(header) + end)
+
+
+def checkpoint_parts(files: Files, single: str) -> tuple[str, ...]:
+    """That file, or those that its index lists."""
+    if single in files.names:
+        return (single,)
+    if (index := f"{single}.index.json") not in files.names:
+        return ()
+    weight_map = read_json(files, index).get("weight_map")
+    if not isinstance(weight_map, dict) or not weight_map:
+        raise bad_model(f"{index} has no weight_map.")
+    parts = sorted({"".join(single.rpartition("/")[:2]) + str(part) for part in weight_map.values()})
+    if missing := [part for part in parts if part not in files.names]:
+        raise bad_model(f"The checkpoint is incomplete: {missing[0]} is missing.")
+    return tuple(parts)
 
 
 class Safetensors:

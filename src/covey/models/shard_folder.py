@@ -112,7 +112,7 @@ class ShardFolder:
         return list(latest.values())
 
     def _sound(self, extents: list[Extent]) -> list[Extent]:
-        changed_at = tuple(path.stat().st_ctime_ns for path in sorted(self.path.glob("*")))
+        changed_at = tuple(path.stat().st_ctime_ns for path in sorted(self.path.rglob("*")))
         damaged = _damaged(self.path, tuple(extents), changed_at)
         return [extent for extent in extents if extent not in damaged]
 
@@ -158,6 +158,7 @@ class ShardFolder:
         return adopted
 
     def _open(self, name: str) -> IO[bytes]:
+        (self.path / name).parent.mkdir(exist_ok=True)
         return os.fdopen(os.open(self.path / name, os.O_RDWR | os.O_CREAT, 0o666), "r+b")
 
     def fill(self, slot: Slot, data: bytes) -> Extent:

@@ -7,7 +7,7 @@ import msgspec
 
 from covey.errors import bad_model
 from covey.models.checkpoint import PROJECTOR
-from covey.models.files import Files, parse_json_object, read_whole
+from covey.models.files import Files, read_json, read_whole
 from covey.models.ggml_types import F16, F32, Tensor
 from covey.models.gguf_format import BOOL, FLOAT32, STRING, UINT32, Metadata, Value
 from covey.models.hf_config import Positive, Size
@@ -92,13 +92,9 @@ class ImportedSmolVlm(ImportedCheckpoint):
     _trunk = "model.text_model"
 
     def __init__(self, files: Files, parts: Sequence[str], mix: str, quantize: Quantizer, raw: dict[str, Any]) -> None:
-        if _PREPROCESSOR not in files.names:
-            raise bad_model(f"The checkpoint has no {_PREPROCESSOR}.")
         try:
             config = msgspec.convert(raw, _Config)
-            preprocessor = msgspec.convert(
-                parse_json_object(_PREPROCESSOR, read_whole(files, _PREPROCESSOR)), _Preprocessor
-            )
+            preprocessor = msgspec.convert(read_json(files, _PREPROCESSOR), _Preprocessor)
         except msgspec.ValidationError as error:
             raise bad_model(f"The checkpoint's settings are not usable: {error}.") from error
         llama_defaults = {"model_type": "llama", "num_attention_heads": 32}

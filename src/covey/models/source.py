@@ -10,17 +10,23 @@ from msgspec import Struct
 from covey.errors import CoveyError, Fault, bad_model
 from covey.models.bert_import import ImportedBert
 from covey.models.checkpoint import Checkpoint, GgufCheckpoint
-from covey.models.files import Files, parse_json_object, read_whole
+from covey.models.engines import Engine
+from covey.models.files import Files, read_json
 from covey.models.gguf_format import read_header
 from covey.models.gguf_names import GGUF_NAME, QUANTIZATION_NAME, gguf_stem, is_model, projectors_for
+from covey.models.hf_config import is_importable
 from covey.models.hf_import import VOCABULARY_FILES, ImportedCheckpoint
 from covey.models.ids import ModelId
+from covey.models.image_checkpoint import MODEL_INDEX, ImageCheckpoint, image_parts
+from covey.models.mlx_checkpoint import MLX_FAMILIES, MlxCheckpoint
 from covey.models.quantization import DEFAULT_IMPORT, FILE_TYPES, IMPORT_TYPES, Quantizer
+from covey.models.safetensors_format import checkpoint_parts
 from covey.models.smolvlm_import import SMOLVLM_TYPES, ImportedSmolVlm
 
 DEFAULT_GGUF = "Q4_K_M"
 _OLLAMA_DEFAULT = "latest"
-_SAFETENSORS_INDEX = "model.safetensors.index.json"
+# Import types that stand for taking the tensors as they are.
+_MLX, _DIFFUSERS = "MLX", "DIFFUSERS"
 
 
 class HubOrigin(Struct, frozen=True, tag=True):
@@ -39,6 +45,10 @@ class Selection(Struct, frozen=True):
     parts: tuple[str, ...]
     import_type: str | None = None  # set for safetensors
     projector: str | None = None  # of a GGUF model that takes pictures
+
+    @property
+    def engine(self) -> Engine:
+        return "mlx" if self.import_type == _MLX else "diffusers" if self.import_type == _DIFFUSERS else "llama.cpp"
 
     @property
     def weights(self) -> tuple[str, ...]:
@@ -120,27 +130,30 @@ def _projector(files: Files, model: str) -> str | None:
     return None
 
 
-def _safetensors_parts(files: Files) -> tuple[str, ...]:
-    if "model.safetensors" in files.names:
-        return ("model.safetensors",)
-    if _SAFETENSORS_INDEX not in files.names:
-        return ()
-    weight_map = parse_json_object(_SAFETENSORS_INDEX, read_whole(files, _SAFETENSORS_INDEX)).get("weight_map")
-    if not isinstance(weight_map, dict) or not weight_map:
-        raise bad_model(f"{_SAFETENSORS_INDEX} has no weight_map.")
-    parts = sorted({str(part) for part in weight_map.values()})
-    if missing := [part for part in parts if part not in files.names]:
-        raise bad_model(f"The checkpoint is incomplete: {missing[0]} is missing.")
-    return tuple(parts)
+def _is_for_mlx(files: Files) -> bool:
+    """Quantised by MLX, or of a family that only MLX can run from safetensors."""
+    config = read_json(files, "config.json")
+    kind, is_foreign = config.get("model_type"), "quantization_config" in config
+    return bool(config.get("quantization")) or (
+        str(kind) in MLX_FAMILIES and not is_importable(kind) and not is_foreign
+    )
 
 
 def select_files(model: ModelId, files: Files) -> Selection:
     models = _gguf_models(files.names)
     if picked := _pick_gguf(files, models, model.tag):
         return Selection(picked.parts, projector=_projector(files, picked.parts[0]))
-    if parts := _safetensors_parts(files):
+    if MODEL_INDEX in files.names:
+        if model.tag:
+            raise CoveyError(f"{model.name} is an image model, which runs as it is stored. Leave :{model.tag} out.")
+        return Selection(image_parts(files), _DIFFUSERS)
+    if parts := checkpoint_parts(files, "model.safetensors"):
+        if model.tag == _MLX or (not model.tag and _is_for_mlx(files)):
+            return Selection(parts, _MLX)
         if model.tag and model.tag not in IMPORT_TYPES:
-            raise CoveyError(f"Cannot import {model.name} as {model.tag}. Choose from {', '.join(IMPORT_TYPES)}.")
+            raise CoveyError(
+                f"Cannot import {model.name} as {model.tag}. Choose from {', '.join(IMPORT_TYPES)} or MLX."
+            )
         return Selection(parts, model.tag or DEFAULT_IMPORT)
     if models:
         raise CoveyError(
@@ -168,10 +181,10 @@ def tags_of(files: Files) -> list[str | None]:
 def open_checkpoint(files: Files, selection: Selection, quantize: Quantizer) -> Checkpoint:
     if not selection.import_type:
         return GgufCheckpoint(files, selection.parts, selection.projector)
-    for required in ("config.json", "tokenizer.json"):
-        if required not in files.names:
-            raise bad_model(f"The checkpoint has no {required}.")
-    config = parse_json_object("config.json", read_whole(files, "config.json"))
-    kind = config.get("model_type")
+    if selection.engine != "llama.cpp":
+        return (MlxCheckpoint if selection.engine == "mlx" else ImageCheckpoint)(files, selection.parts)
+    kind = (config := read_json(files, "config.json")).get("model_type")
+    if "tokenizer.json" not in files.names:
+        raise bad_model("The checkpoint has no tokenizer.json.")
     importer = ImportedBert if kind == "bert" else ImportedSmolVlm if kind in SMOLVLM_TYPES else ImportedCheckpoint
     return importer(files, selection.parts, selection.import_type, quantize, config)

@@ -87,7 +87,7 @@ def _serve_tensors(start: Start, channel: Channel, links: Links) -> NoReturn:
     else:
         chosen = msgspec.msgpack.decode(group.receive(group.size - 1), type=Tuning)
         tuning = msgspec.structs.replace(chosen, threads=start.threads, batch_threads=start.threads)
-    stage = loading.load_stage(start, tuning, channel, partial(tensor.all_reduce, group))
+    stage = loading.load_stage(start, tuning, channel, group)
     if not shard.is_lead:
         channel.report_busy(False)
         tensor.assist(Stepper(stage, _open_depot(channel)), group, channel)

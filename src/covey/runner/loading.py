@@ -1,6 +1,7 @@
 """Turns a `Start` into loaded stages and a tokenizer."""
 
 import os
+from functools import partial
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -13,14 +14,16 @@ from covey.engines.llamacpp.projector import LlamaProjector
 from covey.engines.llamacpp.stage import LlamaStage
 from covey.engines.llamacpp.tokenizer import GgufTokenizer
 from covey.engines.llamacpp.tuning import tune
-from covey.engines.stage import AllReduce, Encoder, Stage, Tuning
+from covey.engines.stage import Encoder, Stage, Tuning
 from covey.errors import CoveyError, bad_model
 from covey.hardware.devices import Offload
 from covey.models.checkpoint import GGUF_VOCABULARY
 from covey.models.shard import Shard
 from covey.runner.channel import Channel
 from covey.runner.draft import Draft
+from covey.runner.links import WireGroup
 from covey.runner.protocol import Loaded, Start
+from covey.runner.tensor import all_reduce
 from covey.runner.viewer import Viewer
 
 # Rows are nearly free on a GPU.
@@ -38,7 +41,7 @@ def untuned(start: Start) -> Tuning:
 
 def choose_tuning(start: Start) -> Tuning:
     allocation, folder = start.assignment.allocation, Path(os.fsdecode(start.tuning_folder))
-    if allocation.offload.gpu_layers:
+    if allocation.offload.gpu_layers or start.instance.card.engine != "llama.cpp":
         return untuned(start)
     freedoms = (start.threads_are_free, allocation.plain_attention)
     return tune(
@@ -52,14 +55,24 @@ def choose_tuning(start: Start) -> Tuning:
     )
 
 
-def load_stage(start: Start, tuning: Tuning, channel: Channel, all_reduce: AllReduce | None = None) -> Stage:
+def load_stage(start: Start, tuning: Tuning, channel: Channel, group: WireGroup | None = None) -> Stage:
     shard, offload = start.assignment.shard, start.assignment.allocation.offload
     layers = shard.end - shard.start
 
     def progress(fraction: float) -> None:
         channel.report(reports.RunnerLoading(int(fraction * layers), layers))
 
-    stage = LlamaStage(_paths(start.weights), shard, start.instance.capacity, tuning, offload, progress, all_reduce)
+    weights, instance = _paths(start.weights), start.instance
+    if instance.card.engine == "mlx":
+        from covey.engines.mlx import transport  # an extra
+        from covey.engines.mlx.stage import MlxStage
+
+        devices = instance.rdma_devices
+        ranks = group and transport.join(start.rank, group.agree_on_addresses(start.host, not devices), devices)
+        stage: Stage = MlxStage(weights[0].parent, instance.card, shard, start.in_place, progress, ranks)
+    else:
+        add_up = partial(all_reduce, group) if group else None
+        stage = LlamaStage(weights, shard, instance.capacity, tuning, offload, progress, add_up)
     channel.send(Loaded(stage.state_layout))
     channel.report(reports.RunnerLoaded())
     channel.report(reports.RunnerWarmingUp())
@@ -89,6 +102,10 @@ def load_encoder(start: Start) -> Encoder:
 
 def load_tokenizer(start: Start) -> Tokenizer:
     weights = _paths(start.weights)
+    if start.instance.card.engine == "mlx" and not weights[0].with_name("tokenizer.json").exists():
+        from covey.chat.tiktoken_tokenizer import TiktokenTokenizer  # an extra
+
+        return TiktokenTokenizer(weights[0].parent)
     if start.instance.card.source.selection.import_type:
         from covey.chat.hf_tokenizer import HfTokenizer  # only this kind of lead pays for the library
 

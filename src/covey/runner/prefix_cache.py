@@ -55,8 +55,10 @@ def outside_pictures(tokens: Sequence[int], length: int) -> int:
     return length
 
 
-def count_cells(prefixes: Iterable[tuple[Slot, int]]) -> int:
+def count_cells(prefixes: Iterable[tuple[Slot, int]], are_shared: bool) -> int:
     """The cells under these slots' first so many tokens, counting shared ones once."""
+    if not are_shared:
+        return sum(end for _, end in prefixes)
     lengths: dict[int, int] = {}
     for slot, end in prefixes:
         for writer, start in reversed(slot.runs):
@@ -77,7 +79,9 @@ class PrefixCache:
 
     @property
     def used_cells(self) -> int:
-        return count_cells((slot, len(slot.tokens) + slot.guessed) for slot in self._slots)
+        return count_cells(
+            ((slot, len(slot.tokens) + slot.guessed) for slot in self._slots), self._capacity.shares_cells
+        )
 
     def add_edit(self, edit: CacheEdit) -> None:
         self._edits.append(edit)

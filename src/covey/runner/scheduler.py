@@ -247,7 +247,10 @@ class Scheduler:
         )
 
     def _held_cells(self, *others: tuple[Slot, int]) -> int:
-        return count_cells([*((seat.slot, len(seat.slot.tokens) + seat.slot.guessed) for seat in self._seats), *others])
+        return count_cells(
+            [*((seat.slot, len(seat.slot.tokens) + seat.slot.guessed) for seat in self._seats), *others],
+            self._capacity.shares_cells,
+        )
 
     def _make_room(self) -> int:
         """Gives the cells that are left when every known token has one."""

@@ -8,16 +8,17 @@ from collections import deque
 from collections.abc import AsyncIterator, Coroutine
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from covey.cluster.reports import Download
 from covey.control.errands import ERRAND, Done, Fetch, Pause, Remove
 from covey.control.finder import ModelFinder
+from covey.control.originals import Weights
 from covey.control.shelf import Shelf
 from covey.errors import CoveyError, Failure, Fault
 from covey.models.card import ModelCard
+from covey.models.engines import SETTINGS_FILES
 from covey.models.ids import parse_model_id
 from covey.models.shard import Shard
 from covey.models.slicing import PROJECTOR_FILE, WEIGHTS_FILE
@@ -29,12 +30,6 @@ _LETTING_GO_SECONDS = 30
 _log = logging.getLogger(__name__)
 
 
-class Weights(NamedTuple):
-    paths: list[Path]
-    in_place: bool
-    projector: Path | None
-
-
 @dataclass
 class _Job:
     card: ModelCard
@@ -44,6 +39,10 @@ class _Job:
     weights: Weights | None = None
     holders: int = 0
     leases: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
+
+
+def _size_of(folder: Path) -> int:
+    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
 
 
 def _is_named(card: ModelCard, model_id: str) -> bool:
@@ -135,8 +134,8 @@ class Downloads:
 
     def _fetch(self, job: _Job, effort: Effort) -> Weights:
         card, shard = job.card, job.report.shard
-        if shard.is_whole and (copy := self._shelf.originals.copy_of(card.source)) and copy.loadable_paths:
-            return Weights(copy.loadable_paths, True, copy.projector_path)
+        if (copy := self._shelf.originals.copy_of(card.source)) and (weights := copy.in_place(shard)):
+            return weights
         stored = self._shelf.store.model(card)
         with stored.explaining_errors():
             job.leases.enter_context((folder := stored.shard_folder(shard)).lease(effort.wait))
@@ -145,7 +144,9 @@ class Downloads:
                     effort.is_sharing = bool(shard.shares)
                     ShardBuilder(Supply(card, self._shelf, self._finder, effort), shard).build()
         return Weights(
-            [folder.path / WEIGHTS_FILE], False, folder.path / PROJECTOR_FILE if card.projector_bytes else None
+            [folder.path / SETTINGS_FILES.get(card.engine, WEIGHTS_FILE)],
+            False,
+            folder.path / PROJECTOR_FILE if card.projector_bytes else None,
         )
 
     async def _run(self, job: _Job, effort: Effort, earlier: asyncio.Task[None] | None) -> None:
@@ -178,7 +179,9 @@ class Downloads:
             self._update(job, failure=Failure(Fault.INTERNAL, f"Cannot fetch the model's shard: {error!r}"))
         else:
             job.weights = weights = work.result()
-            total = job.report.total or sum(path.stat().st_size for path in weights.paths)
+            total = job.report.total or (
+                job.card.download_bytes if weights.in_place else _size_of(weights.paths[0].parent)
+            )
             folder = str(weights.paths[0].parent)
             self._update(job, done=total, total=total, folder=folder, in_place=weights.in_place, is_paused=False)
         self._in_background(job, self._let_go(job))

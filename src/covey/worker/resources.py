@@ -14,9 +14,11 @@ import psutil
 from covey.control.view import ClusterView
 from covey.hardware.devices import Cpu, Gpu, Memory, Speed
 from covey.hardware.host import machine_and_cores
+from covey.hardware.thunderbolt import read_ports
 from covey.units import GIB
 
 _SOON_SECONDS, _REPEAT_SECONDS, _KEPT_MEASUREMENTS = 15, 600, 9
+_CABLE_SECONDS = 30
 _log = logging.getLogger(__name__)
 
 
@@ -42,6 +44,13 @@ async def keep_measuring(view: ClusterView) -> None:
             if not view.own.runners and cpu.speed != Speed():
                 speeds.append(cpu.speed)
                 view.report(cpu=msgspec.structs.replace(cpu, speed=Speed.median(speeds)), gpus=gpus)
+
+
+async def watch_thunderbolt(view: ClusterView) -> None:
+    while ports := await asyncio.to_thread(read_ports):
+        if ports != view.own.thunderbolt:
+            view.report(thunderbolt=ports)
+        await asyncio.sleep(_CABLE_SECONDS)
 
 
 def resident_bytes(pids: Iterable[int]) -> int:

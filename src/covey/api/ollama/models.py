@@ -34,7 +34,7 @@ def _details(card: ModelCard) -> Json:
     family = {"family": card.architecture, "families": [card.architecture]}
     return {
         "parent_model": "",
-        "format": "gguf",
+        "format": "gguf" if card.engine == "llama.cpp" else "safetensors",
         **family,
         "parameter_size": size,
         "quantization_level": card.quantization,
@@ -83,7 +83,7 @@ def routes(services: Services) -> APIRouter:
 
     @router.get("/tags")
     async def tags() -> Json:
-        cards = {card.model_id: card for card in await complete_models(services)}
+        cards = {card.model_id: card for card in await complete_models(services) if card.engine != "diffusers"}
         return {"models": [_listed(cards[key]) | {"modified_at": started} for key in sorted(cards)]}
 
     @router.get("/ps")

@@ -1,0 +1,1 @@
+"""The engine for MLX checkpoints, on mlx-lm's models and caches."""
