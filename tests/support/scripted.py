@@ -5,10 +5,13 @@ from pathlib import Path
 
 import numpy as np
 
+from covey.engines.stage import Span
 from covey.models.capacity import Capacity
-from tests.support.stages import Model, all_logits
+from tests.support.stages import Model
 from tests.support.tiny_checkpoints import write_checkpoint
 from tests.support.tiny_models import END_OF_TURN, TEMPLATE, VOCABULARY, prompt_tokens, write_gguf
+
+_CAPACITY = Capacity(2048, batch_rows=2048, spare_slots=128)
 
 
 def _write(path, output, template):
@@ -22,10 +25,9 @@ def _write(path, output, template):
 def write_scripted(path, prompt, reply, template=TEMPLATE):
     """A .gguf path gets a GGUF file, and any other a checkpoint to import as F16. `prompt` may be token ids."""
     wanted = [*reply.encode(), END_OF_TURN]
+    rows = np.array((prompt_tokens(prompt) if isinstance(prompt, str) else prompt) + wanted[:-1], np.int32)
     with tempfile.TemporaryDirectory() as scratch:
         probe = _write(Path(scratch) / path.name, np.eye(VOCABULARY, 128, dtype=np.float32), template)
-        with Model(probe, Path(scratch) / "store", "F16").split(capacity=Capacity(512, spare_slots=248)) as stage:
-            hidden = all_logits(stage, (prompt_tokens(prompt) if isinstance(prompt, str) else prompt) + wanted[:-1])[
-                -len(wanted) :, :128
-            ]
+        with Model(probe, Path(scratch) / "store", "F16").split(capacity=_CAPACITY) as stage:
+            hidden = stage.run([Span(0, 0, len(rows), len(wanted))], rows)[:, :128].copy()
     return _write(path, 20 * np.eye(VOCABULARY)[wanted].T @ np.linalg.pinv(hidden).T, template)
