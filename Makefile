@@ -4,11 +4,15 @@ PROMPT ?= Why is the sky blue? Answer in two sentences.
 BIN := .venv/bin
 export PROMPT
 
-.PHONY: install run test lint bench soak dashboard
+.PHONY: install upgrade run test lint bench soak dashboard bundle
 
-# BACKEND=cpu|cuda|rocm|vulkan|metal overrides the detected back end.
+# BACKEND=cpu|cuda|rocm|vulkan|metal overrides the detected back end. EXTRAS=mlx,images,eval adds those.
 install: $(BIN)/python
-	$(BIN)/python scripts/install.py $(if $(BACKEND),--backend $(BACKEND))
+	$(BIN)/python scripts/install.py $(if $(BACKEND),--backend $(BACKEND)) --extras "$(EXTRAS)"
+
+# Keeps the back end and the extras.
+upgrade: $(BIN)/python
+	$(BIN)/python scripts/install.py --keep-backend
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
@@ -29,6 +33,9 @@ bench: .venv/installed
 # Needs Node. The build is committed, so nothing else does.
 dashboard:
 	cd dashboard && npm ci --no-audit --no-fund && npm run check && npm run build
+
+bundle: | $(BIN)/python
+	$(BIN)/python scripts/bundle.py $(if $(BACKEND),--backend $(BACKEND))
 
 soak: .venv/installed
 	$(BIN)/python -m tests.soak

@@ -10,6 +10,7 @@ import sys
 import tempfile
 import tomllib
 from collections.abc import Callable
+from importlib.util import find_spec
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -20,6 +21,7 @@ CMAKE_ARGS = {
     "vulkan": "-DGGML_VULKAN=ON",
     "metal": "-DGGML_METAL=ON",
 }
+_EXTRA_MODULES = {"mlx": "mlx_lm", "images": "diffusers", "eval": "lm_eval"}
 
 # Runs a program and gives its output, or None when it is missing or fails.
 Probe = Callable[[list[str]], str | None]
@@ -66,11 +68,11 @@ def pip(*arguments: str | Path, env: dict[str, str] | None = None) -> None:
         sys.exit("pip failed; its output is above.")
 
 
-def engine_wheel(backend: str) -> Path:
+def engine_wheel(backend: str, more_cmake_args: str = "") -> Path:
     """Build llama-cpp-python once for each back end. pip's own cache would hand back any earlier build."""
     dependencies = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
     requirement = next(line for line in dependencies if line.startswith("llama-cpp-python"))
-    cmake_args = f"{CMAKE_ARGS[backend]} {os.environ.get('CMAKE_ARGS', '')}".strip()
+    cmake_args = f"{CMAKE_ARGS[backend]} {os.environ.get('CMAKE_ARGS', '')} {more_cmake_args}".strip()
     digest = hashlib.sha256(f"{requirement} {cmake_args} {host_identity()}".encode()).hexdigest()[:12]
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "covey" / "wheels"
     folder = cache / f"{backend}-{digest}"
@@ -91,6 +93,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--backend", choices=sorted(CMAKE_ARGS))
     parser.add_argument("--keep-backend", action="store_true", help="reuse the last install's back end, if any")
+    parser.add_argument("--extras", default="", help="some of mlx,images,eval")
     arguments = parser.parse_args()
 
     stamp = Path(sys.prefix) / "installed"
@@ -100,8 +103,10 @@ def main() -> None:
     if not backend:
         backend, advice = detect_backend(platform.system(), probe)
 
+    present = [extra for extra, module in _EXTRA_MODULES.items() if find_spec(module)]
+    extras = ",".join(["dev", *present, *arguments.extras.replace(",", " ").split()])
     pip("install", "--quiet", "--force-reinstall", "--no-deps", engine_wheel(backend))
-    pip("install", "--quiet", "--constraint", ROOT / "constraints.txt", "--editable", f"{ROOT}[dev]")
+    pip("install", "--quiet", "--constraint", ROOT / "constraints.txt", "--editable", f"{ROOT}[{extras}]")
     stamp.write_text(backend)
     print(*advice, f"Installed covey. llama.cpp back end: {backend}", sep="\n")
 

@@ -21,6 +21,7 @@ from covey.runner.intake import Intake
 from covey.runner.protocol import Submit, Ticket
 from covey.runner.scheduler import Scheduler, Traits
 from covey.runner.viewer import Viewer
+from tests.support import browser as web
 from tests.support.hub import MockHub
 from tests.support.nodes import Cluster, covey
 from tests.support.pictures import data_url, noise, picture_file, reference_logits, write_projector
@@ -188,6 +189,23 @@ def test_every_dialect_and_two_nodes_see_the_same(site, tmp_path):
     ran = covey("run", model, "What?", "--image", file, "--home", node.home, "--temperature", 0, "--max-tokens", 8)
     assert [response.output_text, message.content[0].text, chat.message.content, generated.response] == [text] * 4
     assert ran.stdout == f"{text}\n"
+
+
+def test_the_dashboard_sends_a_picture_and_keeps_it(site):
+    node, data = site.nodes[0], picture_file(noise(8))
+    with web.chromium() as browser, web.open_page(browser, node) as page:
+        web.set_up_chat(page, "local/eye", Most_tokens=8)
+        page.locator("form input[type=file]").set_input_files(
+            {"name": "a.png", "mimeType": "image/png", "buffer": data}
+        )
+        web.expect(page.get_by_role("button", name="Remove picture 1")).to_be_visible()
+        with page.expect_request("**/v1/chat/completions") as sent:
+            web.expect(web.say(page, "What?")).to_contain_text("8 tokens")
+        assert sent.value.post_data_json["messages"][0]["content"] == question(data_url(data))
+        page.reload()
+        web.expect(page.get_by_role("article", name="Your message").get_by_role("img")).to_have_attribute(
+            "src", data_url(data)
+        )
 
 
 def test_addresses_are_fetched_only_where_that_is_allowed(site):

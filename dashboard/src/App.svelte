@@ -6,6 +6,7 @@
   import Chat from "./views/Chat.svelte";
   import Cluster from "./views/Cluster.svelte";
   import Connect from "./views/Connect.svelte";
+  import Images from "./views/Images.svelte";
   import Models from "./views/Models.svelte";
   import Traces from "./views/Traces.svelte";
 
@@ -14,6 +15,7 @@
     Cluster: "M12 3a3 3 0 1 0 .01 0M5 15a3 3 0 1 0 .01 0M19 15a3 3 0 1 0 .01 0M10.5 8.7l-4 6.6M13.5 8.7l4 6.6M8 18h8",
     Models: "M12 3 3 8l9 5 9-5zM3 12.5l9 5 9-5M3 17l9 5 9-5",
     Chat: "M4 4h16v12H10l-6 5z",
+    Images: "M4 4h16v16H4zM4 16l5-5 4 4 3-3 4 4M15.5 8a1 1 0 1 0 .01 0",
     Traces: "M3 6h9M8 12h10M13 18h8",
     Connect: "M9 3v5M15 3v5M6 8h12v4a6 6 0 0 1-12 0zM12 18v4",
   };
@@ -82,6 +84,8 @@
           <Models snapshot={cluster.state} />
         {:else if view === "Chat"}
           <Chat wanted={query.get("model")} />
+        {:else if view === "Images"}
+          <Images wanted={query.get("model")} />
         {:else if view === "Traces"}
           <Traces wanted={query.get("task")} />
         {:else}

@@ -17,7 +17,7 @@ from covey.api.services import Services
 from covey.cluster.instances import NodeId, Wish
 from covey.cluster.reports import NodeReport
 from covey.config.home import Address, Home
-from covey.config.settings import Settings, is_loopback
+from covey.config.settings import Settings
 from covey.control.cards import Cards
 from covey.control.coordinator import Coordinator
 from covey.control.event_log import EventLog
@@ -33,7 +33,7 @@ from covey.control.shelf import Shelf
 from covey.control.surveyor import Surveyor
 from covey.control.traces import Traces
 from covey.control.view import ClusterView
-from covey.errors import CoveyError, Failure, Fault
+from covey.errors import Failure, Fault
 from covey.hardware.devices import Cpu
 from covey.hardware.host import default_threads, read_identity, read_memory
 from covey.hardware.vitals import VitalsReader, own_addresses
@@ -53,17 +53,6 @@ from covey.worker.worker import Worker
 
 _LONELY_SECONDS, _HAND_OVER_SECONDS = 5, 60
 _log = logging.getLogger(__name__)
-
-
-def _check(settings: Settings, has_key: bool) -> None:
-    if not is_loopback(settings.host) and not (settings.api_key or settings.no_auth):
-        raise CoveyError(f"--host {settings.host} opens the API to other machines. Add --api-key KEY, or --no-auth.")
-    mesh_hosts = [settings.mesh_host or "localhost", *(peer.rpartition(":")[0] for peer in settings.peer)]
-    if not has_key and not all(map(is_loopback, mesh_hosts)):
-        raise CoveyError("A node talks to other machines only with a cluster key. Run `covey key` or `covey join KEY`.")
-    for folder in settings.models_dir:
-        if not folder.is_dir():
-            raise CoveyError(f"--models-dir {folder} is not a folder.")
 
 
 def _own_names(settings: Settings) -> frozenset[str]:
@@ -137,7 +126,7 @@ async def run_node(
     asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(64))
     home = Home(settings.home)
     key = settings.cluster_key or home.cluster_key()
-    _check(settings, key is not None)
+    settings.check(has_key=key is not None)
     authority = Authority(key) if key else None
     with ExitStack() as resources:
         resources.enter_context(home.occupy())

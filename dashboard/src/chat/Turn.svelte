@@ -4,7 +4,8 @@
   import Copy from "../parts/Copy.svelte";
   import Markdown from "../parts/Markdown.svelte";
   import Meter from "../parts/Meter.svelte";
-  import { textOf, type Message } from "./conversations";
+  import Thumbnails from "../parts/Thumbnails.svelte";
+  import { picturesOf, textOf, type Message } from "./conversations";
   import Probabilities from "./Probabilities.svelte";
   import { session } from "./session.svelte";
 
@@ -30,7 +31,7 @@
 
   function resend(event: SubmitEvent) {
     event.preventDefault();
-    session.ask(index, draft!);
+    session.ask(index, draft!, picturesOf(message));
     draft = null;
   }
 </script>
@@ -46,7 +47,8 @@
       </div>
     </form>
   {:else if message.role === "user"}
-    <p class="bubble">{text}</p>
+    <Thumbnails urls={picturesOf(message)} />
+    {#if text}<p class="bubble">{text}</p>{/if}
     <button class="quiet" disabled={session.isReplying} onclick={() => (draft = text)}>Edit</button>
   {:else}
     {#if message.reasoning}

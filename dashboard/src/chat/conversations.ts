@@ -1,6 +1,9 @@
-// Conversations, kept in the browser. Every later release must open FORMAT 1, stored or exported.
+// Conversations, kept in the browser. Every later release must open each format, stored or exported.
+// Format 2 differs from 1 only in that a message may hold pictures.
 
-export const FORMAT = 1;
+import { isPictureUrl } from "../lib/pictures";
+
+export const FORMAT = 2;
 
 export interface TokenScore {
   token: string;
@@ -10,7 +13,7 @@ export interface TokenScore {
 
 export interface Message {
   role: "user" | "assistant";
-  content: { type: "text"; text: string }[]; // a list, so that pictures can join it
+  content: ({ type: "text"; text: string } | { type: "image_url"; image_url: { url: string } })[];
   reasoning?: string;
   scores?: TokenScore[];
   model?: string;
@@ -43,9 +46,12 @@ export interface Conversation {
 }
 
 export const newId = () => crypto.getRandomValues(new Uint32Array(3)).join("-");
-export const textOf = (message: Message) => message.content.map((part) => part.text).join("");
+export const textOf = (message: Message) =>
+  message.content.map((part) => (part.type === "text" ? part.text : "")).join("");
+export const picturesOf = (message: Message) =>
+  message.content.flatMap((part) => (part.type === "image_url" ? [part.image_url.url] : []));
 export const titleOf = ({ messages }: Conversation) =>
-  messages.length ? textOf(messages[0]).slice(0, 60) : "New chat";
+  (messages.length && textOf(messages[0]).slice(0, 60)) || "New chat";
 
 function settled<T>(request: IDBRequest<T>): Promise<T> {
   return new Promise((resolve, reject) => {
@@ -85,10 +91,13 @@ const mayHave = (value: any, kind: string, ...keys: string[]) =>
 const allOf = (list: unknown, test: (item: any) => boolean) => Array.isArray(list) && list.every(test);
 const isScore = (score: any) => has(score, "string", "token") && has(score, "number", "logprob");
 
+const isPart = (part: any) =>
+  part?.type === "text" ? has(part, "string", "text") : part?.type === "image_url" && isPictureUrl(part.image_url?.url);
+
 function isMessage(message: any): boolean {
   return (
     ["user", "assistant"].includes(message?.role) &&
-    allOf(message.content, (part) => part?.type === "text" && has(part, "string", "text")) &&
+    allOf(message.content, isPart) &&
     mayHave(message, "string", "reasoning", "model", "taskId", "error") &&
     mayHave(message, "number", "firstTokenSeconds", "tokensPerSecond", "tokens") &&
     allOf(message.scores ?? [], (score) => isScore(score) && allOf(score.top_logprobs, isScore))

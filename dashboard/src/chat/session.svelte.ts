@@ -62,8 +62,9 @@ class Session {
   }
 
   /** Keeps so many messages, adds the user's if there is one, and asks for a reply. */
-  ask(keeping: number, text?: string) {
-    const said: Message[] = text === undefined ? [] : [{ role: "user", content: [{ type: "text", text }] }];
+  ask(keeping: number, text?: string, pictures: string[] = []) {
+    const shown = pictures.map((url) => ({ type: "image_url" as const, image_url: { url } }));
+    const said: Message[] = text === undefined ? [] : [{ role: "user", content: [...shown, { type: "text", text }] }];
     this.messages = [...this.messages.slice(0, keeping), ...said];
     localStorage.setItem("covey.conversation", this.id);
     this.#finished = this.#answer((this.#reply = new AbortController()).signal);

@@ -8,7 +8,12 @@ export function setKey(key: string) {
 
 export async function send(method: string, path: string, body?: unknown, signal?: AbortSignal): Promise<Response> {
   const headers: Record<string, string> = access.key ? { Authorization: `Bearer ${access.key}` } : {};
-  const response = await fetch(path, { method, headers, body: JSON.stringify(body), signal });
+  const response = await fetch(path, {
+    method,
+    headers,
+    body: body instanceof FormData ? body : JSON.stringify(body),
+    signal,
+  });
   access.isRefused = response.status === 401;
   if (!response.ok) {
     const problem = await response.json().catch(() => null);

@@ -67,6 +67,9 @@ class Cluster {
 
 export const cluster = new Cluster();
 
+export const makesImages = (instance: Instance) => instance.engine === "diffusers";
+export const speedUnit = (instance: Instance) => (makesImages(instance) ? "steps/s" : "tokens/s");
+
 export function partsOf(instance: Instance) {
   const { nodeToRunner, runnerToShard } = instance.shardAssignments;
   return Object.entries(nodeToRunner)
@@ -76,7 +79,9 @@ export function partsOf(instance: Instance) {
       const fraction = shares ? shard.share! / shares : (shard.endLayer - shard.startLayer) / shard.nLayers;
       const holds = shares
         ? `${Math.round(100 * fraction)}% of every layer`
-        : `layers ${shard.startLayer}–${shard.endLayer - 1}`;
+        : shard.cfgRank === undefined
+          ? `layers ${shard.startLayer}–${shard.endLayer - 1}`
+          : `guidance branch ${shard.cfgRank + 1}`;
       const [name, memory] = [instance.nodeNames[nodeId], instance.memoryByNode[nodeId].inBytes];
       return { nodeId, runnerId, shard, fraction, holds, name, memory };
     })

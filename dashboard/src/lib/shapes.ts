@@ -6,13 +6,14 @@ type ById<T> = Record<string, T>;
 export type Tagged<T> = Record<string, T>;
 
 export interface Shard {
-  modelCard: { modelId: string };
+  modelCard: { modelId: string; capabilities: string[] };
   deviceRank: number;
   startLayer: number;
   endLayer: number;
   nLayers: number;
   share?: number;
   shares?: number[];
+  cfgRank?: number;
 }
 
 export interface Instance {
@@ -26,6 +27,8 @@ export interface Instance {
   isMoving: boolean;
   isAbandoned: boolean;
   problem: string | null;
+  warning: string | null;
+  engine: string;
   openRequests: number;
   queuedRequests: number;
   kvCellsUsed: number;

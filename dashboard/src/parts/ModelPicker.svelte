@@ -1,17 +1,21 @@
 <script lang="ts">
   import { call } from "../lib/api.svelte";
-  import { cluster } from "../lib/cluster.svelte";
+  import { cluster, partsOf } from "../lib/cluster.svelte";
   import { shortName } from "../lib/format";
   import type { Model } from "../lib/shapes";
 
-  let { value = $bindable() }: { value: string } = $props();
+  let { value = $bindable(), capability = "text" }: { value: string; capability?: string } = $props();
   let stored = $state.raw<string[]>([]);
   call<{ data: Model[] }>("GET", "/models?status=downloaded").then(
-    ({ data }) =>
-      (stored = data.filter((model) => !model.capabilities?.includes("embedding")).map((model) => model.id)),
+    ({ data }) => (stored = data.filter((model) => model.capabilities?.includes(capability)).map((model) => model.id)),
     () => {}, // the loaded ones are still offered
   );
-  const loaded = $derived(cluster.instances.map((each) => each.shardAssignments.modelId));
+  const loaded = $derived(
+    cluster.instances
+      .map((each) => partsOf(each)[0].shard.modelCard)
+      .filter((card) => card.capabilities.includes(capability))
+      .map((card) => card.modelId),
+  );
   const choices = $derived([...new Set([...loaded, ...stored, value].filter(Boolean))]);
   // Without its owner, unless that is all that tells two apart.
   const nameOf = (id: string) =>

@@ -1,6 +1,6 @@
 <script lang="ts">
   import { attempt, call, explain } from "../lib/api.svelte";
-  import { cluster, partsOf } from "../lib/cluster.svelte";
+  import { cluster, makesImages, partsOf, speedUnit } from "../lib/cluster.svelte";
   import { counted, rate } from "../lib/format";
   import { untag, type Preview } from "../lib/shapes";
   import Layers from "./Layers.svelte";
@@ -49,11 +49,14 @@
         <div>
           <p>
             <span class="figure">{rate(instance.predictedTokensPerSecond)}</span>
-            <span class="muted small">tokens/s, predicted</span>
+            <span class="muted small">{speedUnit(instance)}, predicted</span>
           </p>
-          <p class="small muted">Context of {counted(instance.contextLength, "token")}</p>
+          {#if !makesImages(instance)}<p class="small muted">
+              Context of {counted(instance.contextLength, "token")}
+            </p>{/if}
         </div>
         <Layers {instance} />
+        {#if instance.warning}<p class="notice warn small">{instance.warning}</p>{/if}
         <div class="row actions">
           <button class={{ primary: isBest }} onclick={() => attempt(() => launch(preview))}>Launch</button>
           <button onclick={() => attempt(() => download(preview))}>Download</button>

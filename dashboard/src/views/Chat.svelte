@@ -3,14 +3,19 @@
   import { session } from "../chat/session.svelte";
   import Settings from "../chat/Settings.svelte";
   import Turn from "../chat/Turn.svelte";
+  import { attempt } from "../lib/api.svelte";
+  import { readPicture } from "../lib/pictures";
+  import PictureButton from "../parts/PictureButton.svelte";
+  import Thumbnails from "../parts/Thumbnails.svelte";
   import ModelPicker from "../parts/ModelPicker.svelte";
 
   let { wanted }: { wanted: string | null } = $props();
   let text = $state("");
+  let pictures = $state.raw<string[]>([]);
   let showsSettings = $state(false);
   let showsHistory = $state(false);
   let isFollowing = true;
-  const canSend = $derived(Boolean(text.trim() && session.model) && !session.isReplying);
+  const canSend = $derived(Boolean((text.trim() || pictures.length) && session.model) && !session.isReplying);
 
   $effect.pre(() => {
     if (wanted) session.model = wanted;
@@ -31,8 +36,17 @@
   function submit(event: Event) {
     event.preventDefault();
     if (!canSend) return;
-    session.ask(session.messages.length, text);
-    [text, isFollowing] = ["", true];
+    session.ask(session.messages.length, text, pictures);
+    [text, pictures, isFollowing] = ["", [], true];
+  }
+
+  const attach = (files: File[]) =>
+    attempt(async () => (pictures = [...pictures, ...(await Promise.all(files.map(readPicture)))]));
+
+  function take(event: Event, given: DataTransfer | null) {
+    if (!given?.files.length) return;
+    event.preventDefault();
+    attach([...given.files]);
   }
 </script>
 
@@ -64,12 +78,20 @@
         {/key}
       </div>
     </div>
+    {#if pictures.length}
+      <div class="column">
+        <Thumbnails urls={pictures} onremove={(gone) => (pictures = pictures.filter((_, index) => index !== gone))} />
+      </div>
+    {/if}
     <form class="column" onsubmit={submit}>
+      <PictureButton label="Picture" multiple onchoose={attach} />
       <textarea
         aria-label="Message"
         placeholder="Write a message"
         rows="1"
         bind:value={text}
+        onpaste={(event) => take(event, event.clipboardData)}
+        ondrop={(event) => take(event, event.dataTransfer)}
         onkeydown={(event) => event.key === "Enter" && !event.shiftKey && !event.isComposing && submit(event)}
       ></textarea>
       {#if session.isReplying}

@@ -25,6 +25,7 @@ from covey.chat.reply import (
     Content,
     Embedded,
     Finished,
+    Painted,
     Part,
     PromptScores,
     Reasoning,
@@ -63,6 +64,7 @@ class Transcript:
     prompt_scores: list[Score] = field(default_factory=list)
     tokens: list[int] = field(default_factory=list)
     vectors: list[bytes] = field(default_factory=list)
+    painted: Painted | None = None
     finished: Finished | None = None
 
     def add(self, event: ReplyEvent) -> None:
@@ -79,6 +81,8 @@ class Transcript:
                 self.tokens = tokens
             case Embedded(vectors):
                 self.vectors = vectors
+            case Painted(preview=None):
+                self.painted = event
 
     @property
     def end(self) -> Finished:
@@ -187,7 +191,8 @@ class _Exchange(ExitStack):
 
     @property
     def headers(self) -> dict[str, str]:
-        return {INSTANCE_HEADER: instance.instance_id} if (instance := self._replies[0].instance) else {}
+        instance = self._replies[0].instance
+        return {"X-Request-Id": self._dialect.id} | ({INSTANCE_HEADER: instance.instance_id} if instance else {})
 
     async def next_bytes(self, seconds: float | None) -> bytes:
         """For all the events that are waiting, or nothing after so long a silence."""

@@ -15,7 +15,7 @@ from covey.api.dashboard import add_dashboard
 from covey.api.guard import Access, Guard
 from covey.api.ollama import generating
 from covey.api.ollama import models as ollama_models
-from covey.api.openai import chat, completions, embeddings, responses
+from covey.api.openai import chat, completions, embeddings, images, responses
 from covey.api.problems import error_response, failure_response, invalid_request_response
 from covey.api.services import Services
 from covey.errors import CoveyError
@@ -32,6 +32,7 @@ def create_app(services: Services, access: Access) -> ASGIApp:
         responses,
         completions,
         embeddings,
+        images,
         tokens,
         instances,
         instance_links,

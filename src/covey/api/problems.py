@@ -37,7 +37,11 @@ def _dialect(path: str) -> Literal["openai", "anthropic", "ollama", "exo"]:
         return "ollama"
     if path.startswith("/v1/messages"):
         return "anthropic"
-    return "openai" if path.endswith(("/completions", "/embeddings", "/responses", "/tokenize")) else "exo"
+    return (
+        "openai"
+        if path.endswith(("/completions", "/embeddings", "/responses", "/tokenize", "/generations", "/edits"))
+        else "exo"
+    )
 
 
 def _error_body(path: str, status: int, message: str, code: str | None = None) -> dict[str, Any]:

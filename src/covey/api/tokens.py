@@ -4,11 +4,12 @@ from fastapi import APIRouter, Request
 from pydantic import AliasChoices, BaseModel, Field
 from starlette.responses import Response
 
-from covey.api.answering import Ask, Dialect, answer
+from covey.api.answering import Ask, Dialect, Transcript, answer
 from covey.api.bodies import documented, read_body
 from covey.api.exo_shapes import Json
 from covey.api.openai.chat_request import ChatBody
 from covey.api.services import Services
+from covey.chat.reply import ReplyEvent, Tokenized
 from covey.chat.request import ChatRequest
 from covey.cluster.reports import Usage
 
@@ -26,6 +27,16 @@ class _Tokens(Dialect):
         return {"tokens": self.replies[0].tokens, "count": self.replies[0].prompt_tokens}
 
 
+class _NamedTokens(Dialect):
+    def render(self, reply: Transcript, event: ReplyEvent) -> bytes:
+        if isinstance(event, Tokenized):
+            self._named = event.named_tokens
+        return b""
+
+    def whole(self) -> Json:
+        return {name: spelling for name, spelling in self._named.items() if spelling}
+
+
 def routes(services: Services) -> APIRouter:
     router = APIRouter()
 
@@ -36,6 +47,10 @@ def routes(services: Services) -> APIRouter:
         else:
             ask = Ask(ChatRequest(prompt=body.prompt, adds_special_tokens=body.add_special_tokens, only_tokenizes=True))
         return await answer(services, request, _Tokens(body.model), [ask])
+
+    @router.get("/tokenizer_info")
+    async def tokenizer_info(request: Request, model: str | None = None) -> Response:
+        return await answer(services, request, _NamedTokens(model), [Ask(ChatRequest(prompt="", only_tokenizes=True))])
 
     @router.get("/v1/usage")
     async def usage() -> Json:

@@ -3,7 +3,7 @@
 import io
 import warnings
 
-from PIL import Image, ImageFile, ImageOps
+from PIL import ExifTags, Image, ImageFile, ImageOps
 
 from covey.errors import CoveyError
 from covey.units import MIB
@@ -36,6 +36,13 @@ def open_picture(data: bytes) -> ImageFile.ImageFile:
     if max(image.size) > MAX_ASPECT * min(image.size):
         raise CoveyError(f"A picture is more than {MAX_ASPECT} times as long as it is wide. Crop it.")
     return image
+
+
+def upright_size(data: bytes) -> tuple[int, int]:
+    image = open_picture(data)
+    # The base class reads only the header, where a PNG's own method would decode every pixel first.
+    is_on_its_side = Image.Image.getexif(image).get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+    return (image.height, image.width) if is_on_its_side else image.size
 
 
 def decode_picture(data: bytes) -> Image.Image:

@@ -55,10 +55,17 @@ class PromptScores(Struct, frozen=True, tag=True):
 
 class Tokenized(Struct, frozen=True, tag=True):
     tokens: list[int]
+    named_tokens: dict[str, str] = {}  # bos_token and its like
 
 
 class Embedded(Struct, frozen=True, tag=True):
     vectors: list[bytes]  # float32, not normalised
+
+
+class Painted(Struct, frozen=True, tag=True):
+    data: bytes  # a picture file
+    steps: int
+    preview: int | None = None  # its number, unless this is the finished image
 
 
 class Finished(Struct, frozen=True, tag=True):
@@ -92,4 +99,4 @@ class Lost(Struct, frozen=True, tag=True):
     """The lead does not know the request, which must be submitted again. No client sees this."""
 
 
-ReplyEvent = Accepted | PromptProgress | PromptScores | Tokenized | Embedded | Text | Finished | Failure
+ReplyEvent = Accepted | PromptProgress | PromptScores | Tokenized | Embedded | Painted | Text | Finished | Failure

@@ -2,7 +2,7 @@
 
 import secrets
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal
 
 from msgspec import Struct
 
@@ -84,4 +84,21 @@ class EmbeddingRequest(Struct, frozen=True, tag=True):
     truncates: bool = False
 
 
-Request = ChatRequest | EmbeddingRequest
+class ImageRequest(Struct, frozen=True, kw_only=True, tag=True):
+    """For one image. What is None follows the model."""
+
+    prompt: str
+    width: int
+    height: int
+    seed: int
+    quality: Literal["low", "medium", "high"] = "medium"
+    steps: int | None = None
+    guidance: float | None = None
+    negative_prompt: str | None = None
+    picture: bytes | None = None  # to edit
+    kept: float = 0.3  # of that picture, by a model that starts from it
+    previews: int = 0
+    format: Literal["png", "jpeg", "webp"] = "png"
+
+
+Request = ChatRequest | EmbeddingRequest | ImageRequest

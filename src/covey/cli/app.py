@@ -7,6 +7,8 @@ import typer
 
 from covey import __version__
 from covey.cli import bench, doctor, keys, load, models, pull, rm, run, serve, status, unload
+from covey.cli.evaluation.command import evaluate
+from covey.cli.service import service
 from covey.errors import CoveyError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -25,6 +27,8 @@ for command in (
     bench.bench,
 ):
     app.command()(command)
+app.command("eval")(evaluate)
+app.add_typer(service, name="service")
 
 
 def _show_version(wanted: bool) -> None:

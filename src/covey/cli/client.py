@@ -27,11 +27,17 @@ class NodeClient:
 
     @contextmanager
     def _open(self, method: str, path: str, body: Json | None, headers: Json) -> Iterator[httpx2.Response]:
-        content = None if body is None else json.dumps(body)
+        with self.relay(method, path, b"" if body is None else json.dumps(body).encode(), headers) as response:
+            if response.is_error:
+                error = json.loads(response.read())["error"]
+                raise CoveyError(error if isinstance(error, str) else error["message"])
+            yield response
+
+    @contextmanager
+    def relay(self, method: str, path: str, content: bytes, headers: Json) -> Iterator[httpx2.Response]:
+        """Gives the response whatever its status."""
         try:
             with self._http.stream(method, path, content=content, headers=headers) as response:
-                if response.is_error:
-                    raise CoveyError(json.loads(response.read())["error"]["message"])
                 yield response
         except httpx2.HTTPError as error:
             raise CoveyError(f"Lost the node at {self.url}: {error}", Fault.UNAVAILABLE) from error

@@ -16,6 +16,7 @@ def _switch(panel: str, name: str, text: str) -> Any:
 
 HomeFolder = Annotated[Path | None, _option("Node", "Holds everything that the node writes.", "DIR")]
 Name = Annotated[str | None, _option("Node", "The node's name. Default: the machine's.", "NAME")]
+LogFile = Annotated[Path | None, _option("Node", "Log to this file, which rotates, and not to stderr.", "FILE")]
 Threads = Annotated[int | None, _option("Node", "Compute threads. Default: the cores that it may use.", "N")]
 MemoryLimit = Annotated[str | None, _option("Node", "The most RAM for models, such as 6GB.", "SIZE")]
 TuneFor = Annotated[str | None, _option("Node", "balanced (the default), prompts, replies or off.", "GOAL")]

@@ -4,12 +4,18 @@ import asyncio
 import logging
 import signal
 from collections.abc import Callable
+from logging.handlers import RotatingFileHandler
+from pathlib import Path
 
 import typer
 
 from covey.cli import options
 from covey.config.home import Address
 from covey.config.settings import Settings, load_settings
+from covey.errors import CoveyError
+from covey.units import MIB
+
+LOG_BYTES, OLD_LOGS = 5 * MIB, 3
 
 
 async def serve_until_signalled(settings: Settings, stop: asyncio.Event, on_ready: Callable[[Address], object]) -> None:
@@ -21,10 +27,21 @@ async def serve_until_signalled(settings: Settings, stop: asyncio.Event, on_read
     await run_node(settings, leave, stop, on_ready)
 
 
+def start_logging(path: Path | None) -> None:
+    if path:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        rotating = RotatingFileHandler(path, maxBytes=LOG_BYTES, backupCount=OLD_LOGS, encoding="utf-8")
+        logging.basicConfig(format="%(asctime)s %(message)s", handlers=[rotating])
+    else:
+        logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S")
+    logging.getLogger("covey").setLevel(logging.INFO)
+
+
 def serve(
     invocation: typer.Context,
     home: options.HomeFolder = None,
     name: options.Name = None,
+    log_file: options.LogFile = None,
     threads: options.Threads = None,
     memory_limit: options.MemoryLimit = None,
     tune_for: options.TuneFor = None,
@@ -56,6 +73,10 @@ def serve(
 ) -> None:
     """Run a node. Start one on each machine."""
     settings = load_settings(invocation.params)
-    logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S")
-    logging.getLogger("covey").setLevel(logging.INFO)
-    asyncio.run(serve_until_signalled(settings, asyncio.Event(), lambda address: None))
+    start_logging(settings.log_file)
+    try:
+        asyncio.run(serve_until_signalled(settings, asyncio.Event(), lambda address: None))
+    except Exception as error:
+        if settings.log_file:  # nobody reads a service's stderr
+            logging.getLogger("covey").error("%s", error, exc_info=not isinstance(error, CoveyError))
+        raise

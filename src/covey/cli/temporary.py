@@ -1,7 +1,6 @@
 """Nodes that live only as long as the command that needs them."""
 
 import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -16,6 +15,7 @@ from covey.config.settings import Settings
 from covey.errors import CoveyError, Fault
 from covey.hardware.host import default_threads, read_memory
 from covey.mesh.keys import generate_key
+from covey.processes import own_command
 from covey.worker.resources import ram_budget
 
 _JOIN_SECONDS, _DISCOVERY_SECONDS = 30, 3
@@ -24,7 +24,7 @@ _JOIN_SECONDS, _DISCOVERY_SECONDS = 30, 3
 @contextmanager
 def _guest(settings: Settings, changes: dict[str, Any]) -> Iterator["subprocess.Popen[str]"]:
     # In its own session, so that Ctrl-C stops a reply and not the node.
-    command, pipe = [sys.executable, "-P", "-m", "covey.cli.guest"], subprocess.PIPE
+    command, pipe = own_command("covey.cli.guest"), subprocess.PIPE
     with subprocess.Popen(command, stdin=pipe, stdout=pipe, encoding="utf-8", start_new_session=True) as process:
         settings = Settings.model_validate(settings.model_dump() | changes)
         print(settings.model_dump_json(exclude_defaults=True, ensure_ascii=True), file=process.stdin, flush=True)

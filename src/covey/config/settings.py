@@ -5,7 +5,6 @@ import ipaddress
 import os
 import platform
 import re
-import tomllib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, get_origin
@@ -24,8 +23,10 @@ from pydantic import (
 
 from covey.errors import CoveyError
 from covey.models.capacity import MAX_SEQUENCES, KvType, TuningGoal
+from covey.toml_files import parse_table
 
 CONFIG_FILE, CONFIG_VERSION = "config.toml", 1
+_MAX_CONFIG_BYTES = 1 << 20
 MIN_KEY_LENGTH = 16
 DEFAULT_MESH_PORT = 52414
 _PEER = re.compile(r"(\[[\da-fA-F:.%\w]+\]|[\w.-]+)(?::(\d{1,5}))?")
@@ -71,6 +72,7 @@ class Settings(BaseModel):
 
     home: _Folder = Field(default_factory=lambda: platformdirs.user_data_path("covey"))
     store: _Folder | None = None
+    log_file: _Folder | None = None
     name: str = Field(default_factory=platform.node, min_length=1, max_length=100, pattern=r"^\P{Cc}*$")
     host: str = "127.0.0.1"
     port: _Port = 52415
@@ -104,6 +106,19 @@ class Settings(BaseModel):
     def store_folder(self) -> Path:
         return self.store or self.home / "store"
 
+    def check(self, has_key: bool) -> None:
+        """That a node may start with these."""
+        if not is_loopback(self.host) and not (self.api_key or self.no_auth):
+            raise CoveyError(f"--host {self.host} opens the API to other machines. Add --api-key KEY, or --no-auth.")
+        mesh_hosts = [self.mesh_host or "localhost", *(peer.rpartition(":")[0] for peer in self.peer)]
+        if not has_key and not all(map(is_loopback, mesh_hosts)):
+            raise CoveyError(
+                "A node talks to other machines only with a cluster key. Run `covey key` or `covey join KEY`."
+            )
+        for folder in self.models_dir:
+            if not folder.is_dir():
+                raise CoveyError(f"--models-dir {folder} is not a folder.")
+
 
 # Each value with the place that it came from, for messages.
 _Sourced = dict[str, tuple[Any, str]]
@@ -124,16 +139,11 @@ def _from_environment(environment: Mapping[str, str]) -> _Sourced:
 
 def _from_file(path: Path) -> _Sourced:
     try:
-        table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        table = parse_table(path.read_bytes(), str(path), _MAX_CONFIG_BYTES, CONFIG_VERSION)
     except (FileNotFoundError, NotADirectoryError):
         return {}
-    except UnicodeDecodeError as error:
-        raise CoveyError(f"{path} is not UTF-8 text. Save it again as UTF-8.") from error
-    except (OSError, tomllib.TOMLDecodeError) as error:
+    except OSError as error:
         raise CoveyError(f"Cannot read {path}: {error}.") from error
-    if str(version := table.pop("version", CONFIG_VERSION)) != str(CONFIG_VERSION):
-        raise CoveyError(f"{path} has version {version!r}, and this covey reads version {CONFIG_VERSION}.")
-
     found: _Sourced = {}
     known = [key for key in Settings.model_fields if key != "home"]
     for spelled, value in table.items():
@@ -145,7 +155,7 @@ def _from_file(path: Path) -> _Sourced:
             raise CoveyError(f"{path} sets {key} twice.")
         if _is_list(key) and isinstance(value, str):
             value = [value]
-        if key == "store" and isinstance(value, str):
+        if key in ("store", "log_file") and isinstance(value, str):
             value = path.parent / Path(value).expanduser()
         if key == "models_dir" and isinstance(value, list):
             value = [path.parent / Path(item).expanduser() if isinstance(item, str) else item for item in value]

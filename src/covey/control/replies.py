@@ -94,7 +94,8 @@ class Replies:
 
     def cancel(self, reply_id: str) -> None:
         """Its client gets a last event, as if the reply had failed."""
-        reply = next((each for each in self.in_progress if each.id == bare_id(reply_id) and not each.is_complete), None)
+        # One that is complete is still open while further choices or images of its request are being made.
+        reply = next((each for each in self.in_progress if each.id == bare_id(reply_id)), None)
         if reply is None:
             raise CoveyError("That request has finished, or was made through another node.", Fault.NOT_FOUND)
         reply.emit(Failure(Fault.CANCELLED, "The request was cancelled."))

@@ -21,7 +21,8 @@ MODEL_INDEX = SETTINGS_FILES["diffusers"]
 BLOCK_LISTS = ("transformer_blocks", "single_transformer_blocks")
 _BLOCK = re.compile(rf"({'|'.join(BLOCK_LISTS)})\.(\d+)\.")
 _SMALL_FILE = re.compile(
-    r"(tokenizer\w*|processor)/[\w.]+\.(json|txt|model|jinja)|(text_encoder\w*|transformer|vae)/config\.json|scheduler/scheduler_config\.json"
+    r"(tokenizer\w*|processor)/[\w.]+\.(json|txt|model|jinja)"
+    r"|(text_encoder\w*|transformer|vae)/config\.json|scheduler/scheduler_config\.json"
 )
 
 

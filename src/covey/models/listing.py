@@ -1,6 +1,5 @@
 """Cards that people write, in TOML. They have exo's keys, and say what a model's own files do not."""
 
-import tomllib
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -8,6 +7,7 @@ from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from covey.errors import CoveyError
+from covey.toml_files import parse_table
 
 VERSION = 1
 MAX_CARD_BYTES = 1 << 16
@@ -74,22 +74,11 @@ _WITHOUT_EFFECT = ("backends", "uses_cfg", "trust_remote_code", "is_custom", "vi
 
 
 def to_listing(table: dict[str, Any], where: str) -> Listing:
-    if str(version := table.get("version", VERSION)) != str(VERSION):
-        raise CoveyError(f"{where} has version {version!r}, and this covey reads version {VERSION}.")
     try:
-        return msgspec.convert(
-            {key: value for key, value in table.items() if key not in ("version", *_WITHOUT_EFFECT)}, Listing
-        )
+        return msgspec.convert({key: value for key, value in table.items() if key not in _WITHOUT_EFFECT}, Listing)
     except msgspec.ValidationError as error:
         raise CoveyError(f"{where} is not a usable card: {str(error).replace('`$.', '`')}.") from error
 
 
 def parse_card(data: bytes, where: str) -> Listing:
-    if len(data) > MAX_CARD_BYTES:
-        raise CoveyError(f"{where} is larger than the {MAX_CARD_BYTES // 1024} KiB that a card may be.")
-    try:
-        return to_listing(tomllib.loads(data.decode("utf-8-sig")), where)
-    except UnicodeDecodeError as error:
-        raise CoveyError(f"{where} is not UTF-8 text. Save it again as UTF-8.") from error
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise CoveyError(f"Cannot read {where}: {error}.") from error
+    return to_listing(parse_table(data, where, MAX_CARD_BYTES, VERSION), where)

@@ -68,6 +68,10 @@ def _serve_layers(start: Start, channel: Channel, links: Links) -> NoReturn:
     if stages > 1:
         onward = links.ring(inbox.put, partial(_fail, channel))
     _connected(start, channel)
+    if start.instance.card.engine == "diffusers":
+        from covey.runner.painting import serve_images  # an extra
+
+        serve_images(start, channel, inbox, onward)
     tuning = loading.choose_tuning(start)
     stage = loading.load_stage(start, tuning, channel)
     stepper = Stepper(stage, _open_depot(channel))
@@ -117,7 +121,8 @@ def main() -> NoReturn:
     try:
         if start.instance.card.pooling:
             _serve_embeddings(start, channel)
-        (_serve_tensors if start.assignment.shard.shares else _serve_layers)(start, channel, links)
+        is_tensor = start.assignment.shard.shares and start.instance.card.writes_text
+        (_serve_tensors if is_tensor else _serve_layers)(start, channel, links)
     except WireCut as cut:
         _fail(channel, links.explain(cut))
     except CoveyError as error:

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 from covey.chat.prompt import MAX_CHARACTERS_PER_TOKEN, NOT_A_VISION_MODEL, Prompt, PromptBuilder, too_long
 from covey.chat.reading import Reader
 from covey.chat.reply import Accepted, Finished, ReplyEvent, Tokenized
-from covey.chat.request import ChatRequest, EmbeddingRequest
+from covey.chat.request import ChatRequest, EmbeddingRequest, ImageRequest
 from covey.chat.tokenizer import Tokenizer
 from covey.errors import CoveyError, Failure, Fault
 from covey.runner.channel import Channel
@@ -41,11 +41,13 @@ class Intake:
     ) -> Generation | Embedding | list[ReplyEvent]:
         """Work for the lead, or the whole answer."""
         request = submit.request
+        if isinstance(request, ImageRequest):
+            raise CoveyError("This model makes no images.")
         if isinstance(request, ChatRequest) and request.only_tokenizes:
             count = len(tokens := self._build(request, None)[0].tokens)
             return [
                 Accepted(count),
-                Tokenized([max(-1, token) for token in tokens]),
+                Tokenized([max(-1, token) for token in tokens], dict(self._tokenizer.format.template_tokens)),
                 Finished("stop", [], 0, count, 0, 0, 0),
             ]
         if isinstance(request, EmbeddingRequest) != self._embeds:

@@ -5,13 +5,13 @@ import contextlib
 import os
 import signal
 import socket
-import sys
 from collections import deque
 
 import msgspec
 
 from covey.cluster.reports import RunnerFailed
 from covey.errors import Failure, Fault
+from covey.processes import own_command
 from covey.runner.protocol import LENGTH_BYTES, FromRunner, ToRunner, frame
 
 _LOG_LINES = 30
@@ -34,8 +34,8 @@ class RunnerProcess:
         ours, theirs = socket.socketpair()
         with theirs:
             process = await asyncio.create_subprocess_exec(
-                # -P: a covey folder or a random.py in the working directory must not be imported.
-                *(sys.executable, "-P", "-m", "covey.runner", str(theirs.fileno())),
+                *own_command("covey.runner"),
+                str(theirs.fileno()),
                 pass_fds=[theirs.fileno()],
                 stdin=asyncio.subprocess.DEVNULL,
                 stdout=asyncio.subprocess.PIPE,

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import itertools
 import logging
-import sys
 from collections import deque
 from collections.abc import Iterable
 
@@ -15,6 +14,7 @@ from covey.control.view import ClusterView
 from covey.hardware.devices import Cpu, Gpu, Memory, Speed
 from covey.hardware.host import machine_and_cores
 from covey.hardware.thunderbolt import read_ports
+from covey.processes import own_command
 from covey.units import GIB
 
 _SOON_SECONDS, _REPEAT_SECONDS, _KEPT_MEASUREMENTS = 15, 600, 9
@@ -24,7 +24,7 @@ _log = logging.getLogger(__name__)
 
 async def find_devices(threads: int) -> tuple[Cpu, tuple[Gpu, ...]]:
     pipe = asyncio.subprocess.PIPE
-    command = (sys.executable, "-P", "-m", "covey.engines.llamacpp.probe", str(threads))
+    command = (*own_command("covey.engines.llamacpp.probe"), str(threads))
     probe = await asyncio.create_subprocess_exec(*command, stdout=pipe, stderr=pipe)
     listing, log = await probe.communicate()
     if probe.returncode:

@@ -24,7 +24,7 @@ class _Block(BaseModel):
     name: str = ""
     input: dict[str, Any] = {}
     tool_use_id: str = ""
-    content: ResultContent = Content()
+    content: ResultContent = Field(default_factory=Content)
     is_error: bool | None = None
     source: Any = None
 

@@ -39,7 +39,7 @@ class EarlierCall(BaseModel):
 
 class _Message(BaseModel):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: MessageContent = Content()
+    content: MessageContent = Field(default_factory=Content)
     name: str | None = None
     reasoning_content: str | None = Field(None, validation_alias=AliasChoices("reasoning_content", "reasoning"))
     tool_calls: list[EarlierCall] | None = None

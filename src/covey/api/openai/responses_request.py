@@ -40,7 +40,7 @@ class _Call(BaseModel):
 
 class _Result(BaseModel):
     call_id: str
-    output: ResultContent = Content()
+    output: ResultContent = Field(default_factory=Content)
 
 
 class _Other(BaseModel):

@@ -1,0 +1,77 @@
+// The images of this visit. It outlives the view, so an image goes on while the user looks at the cluster.
+
+import { batchesOf, explain, send } from "../lib/api.svelte";
+import { blobOf } from "../lib/pictures";
+
+export interface Made {
+  prompt: string;
+  url: string;
+  seed: number;
+}
+
+class Studio {
+  model = $state("");
+  prompt = $state("");
+  size = $state("auto");
+  quality = $state("medium");
+  fidelity = $state("low");
+  advanced = $state<{ seed?: number | null; guidance?: number | null; negative_prompt?: string }>({});
+  /** The picture to edit. */
+  source = $state<string | null>(null);
+  made = $state.raw<Made[]>([]);
+  preview = $state("");
+  progress = $state<number | null>(null);
+  error = $state("");
+  #work = $state.raw<AbortController | null>(null);
+
+  get isWorking() {
+    return this.#work !== null;
+  }
+
+  stop() {
+    this.#work?.abort();
+  }
+
+  #request(signal: AbortSignal) {
+    const { model, prompt, size, quality } = this;
+    const fields = {
+      model,
+      prompt,
+      size,
+      quality,
+      stream: true,
+      partial_images: 3,
+      advanced_params: JSON.stringify(this.advanced),
+    };
+    if (!this.source) return send("POST", "/v1/images/generations", fields, signal);
+    const form = new FormData();
+    Object.entries({ ...fields, input_fidelity: this.fidelity }).forEach(([key, value]) =>
+      form.set(key, String(value)),
+    );
+    form.set("image", blobOf(this.source));
+    return send("POST", "/v1/images/edits", form, signal);
+  }
+
+  async make() {
+    const [{ signal }, prompt, before] = [(this.#work = new AbortController()), this.prompt, this.made];
+    this.error = "";
+    try {
+      for await (const batch of batchesOf(await this.#request(signal))) {
+        for (const event of batch.filter((each) => each.includes("{"))) {
+          const value = JSON.parse(event.slice(event.indexOf("{")));
+          if (value.error) throw new Error(value.error.message);
+          const url = `data:image/png;base64,${value.data?.b64_json}`;
+          if (value.type === "final") this.made = [{ prompt, url, seed: value.data.seed }, ...before];
+          else if (value.type === "partial") this.preview = url;
+          else this.progress = value.step / value.total_steps;
+        }
+      }
+      if (this.made === before) throw new Error("The reply ended early.");
+    } catch (error) {
+      if (!signal.aborted) this.error = explain(error);
+    }
+    [this.#work, this.preview, this.progress] = [null, "", null];
+  }
+}
+
+export const studio = new Studio();

@@ -1,0 +1,79 @@
+"""The body of a request to make or edit images, with exo's extensions."""
+
+import json
+import math
+import secrets
+from typing import Annotated, ClassVar, Literal
+
+from pydantic import BaseModel, BeforeValidator, Field
+
+from covey.api import fields
+from covey.api.answering import Ask
+from covey.chat.pictures import upright_size
+from covey.chat.request import ImageRequest
+from covey.errors import CoveyError
+
+MAX_IMAGES, MAX_EDGE = 10, 2048
+_USUAL_EDGE, _EDGE_STEP = 1024, 16
+_Prompt = Annotated[str, Field(max_length=32_000)]
+
+
+class _Advanced(BaseModel):
+    seed: Annotated[int, Field(ge=0, lt=1 << 63)] | None = None
+    num_inference_steps: Annotated[int, Field(ge=1, le=100)] | None = None
+    guidance: Annotated[float, Field(ge=1, le=20)] | None = None
+    negative_prompt: _Prompt | None = None
+
+
+class ImagesBody(fields.Body):
+    unsupported: ClassVar = {"mask": (), "background": ("auto", "opaque")}
+
+    model: str
+    prompt: Annotated[_Prompt, Field(min_length=1)]
+    n: Annotated[int, Field(ge=1, le=MAX_IMAGES)] | None = None
+    size: Annotated[str, Field(pattern=r"^(auto|[0-9]{1,5}x[0-9]{1,5})$")] | None = None
+    quality: Literal["low", "medium", "high", "auto", "standard", "hd"] | None = None
+    output_format: Literal["png", "jpeg", "webp"] | None = None
+    response_format: Literal["b64_json", "url"] | None = None
+    stream: bool | None = None
+    partial_images: Annotated[int, Field(ge=0, le=100)] | None = None
+    input_fidelity: Literal["low", "high"] | None = None
+    # A form has it as text.
+    advanced_params: Annotated[
+        _Advanced | None,
+        BeforeValidator(lambda given: json.loads(given or "null") if isinstance(given, str) else given),
+    ] = None
+
+    def _size(self, picture: bytes | None) -> tuple[int, int]:
+        if self.size in (None, "auto"):
+            width, height = (1, 1) if picture is None else upright_size(picture)
+            scale = min(_USUAL_EDGE / math.sqrt(width * height), MAX_EDGE / max(width, height)) / _EDGE_STEP
+            return max(1, round(width * scale)) * _EDGE_STEP, max(1, round(height * scale)) * _EDGE_STEP
+        width, height = map(int, str(self.size).split("x"))
+        if any(edge % _EDGE_STEP or not 0 < edge <= MAX_EDGE for edge in (width, height)):
+            raise CoveyError(f"size: each side must be a multiple of {_EDGE_STEP}, up to {MAX_EDGE}.")
+        return width, height
+
+    def translate(self, picture: bytes | None, streams: bool) -> list[Ask]:
+        """Each further image has the next seed."""
+        advanced, (width, height) = self.advanced_params or _Advanced(), self._size(picture)
+        seed = secrets.randbits(32) if advanced.seed is None else advanced.seed
+        return [
+            Ask(
+                ImageRequest(
+                    prompt=self.prompt,
+                    width=width,
+                    height=height,
+                    seed=seed + index,
+                    quality="low" if self.quality == "low" else "high" if self.quality in ("high", "hd") else "medium",
+                    steps=advanced.num_inference_steps,
+                    guidance=advanced.guidance,
+                    negative_prompt=advanced.negative_prompt,
+                    picture=picture,
+                    kept=0.7 if self.input_fidelity == "high" else 0.3,
+                    previews=(self.partial_images or 0) * streams,
+                    format=self.output_format or "png",
+                )
+            )
+            for index in range(self.n or 1)
+        ]

@@ -1,0 +1,93 @@
+"""The TOML file that says what to evaluate. Paths in it start from its own folder."""
+
+from pathlib import Path
+from typing import Annotated, Literal, get_args
+
+import msgspec
+from msgspec import Meta, Struct
+
+from covey.errors import CoveyError
+from covey.toml_files import parse_table
+
+VERSION, MAX_BYTES = 1, 1 << 20
+_Count = Annotated[int, Meta(ge=1, le=1 << 24)]
+_Date = Annotated[str, Meta(pattern=r"^\d{4}-\d\d-\d\d$")]
+
+
+class Placement(Struct, frozen=True, forbid_unknown_fields=True):
+    nodes: Annotated[int, Meta(ge=1, le=64)] | None = None
+    sharding: Literal["pipeline", "tensor"] | None = None
+
+    @property
+    def label(self) -> str:
+        nodes = f"{self.nodes} node{'s' * (self.nodes > 1)}" if self.nodes else ""
+        return f"{nodes} {self.sharding or ''}".strip() or "fastest"
+
+
+class _Task(Struct, frozen=True, forbid_unknown_fields=True, tag_field="kind", kw_only=True):
+    name: str = ""
+
+    @property
+    def label(self) -> str:
+        return self.name or str(self.__struct_config__.tag)
+
+
+class _Harness(_Task, frozen=True, kw_only=True):
+    python: str | None = None  # of the environment that has it; by default covey's own
+
+
+class LmEval(_Harness, frozen=True, kw_only=True, tag="lm-eval"):
+    tasks: Annotated[list[str], Meta(min_length=1)]
+    include_path: str | None = None
+    chat: bool = False
+    limit: _Count | None = None
+    fewshot: Annotated[int, Meta(ge=0)] | None = None
+
+
+class LiveCodeBench(_Harness, frozen=True, kw_only=True, tag="livecodebench"):
+    folder: str  # a clone of it
+    release: str = "release_latest"
+    start_date: _Date | None = None
+    end_date: _Date | None = None
+    max_tokens: _Count = 4096
+
+
+class SweBench(_Harness, frozen=True, kw_only=True, tag="swe-bench"):
+    dataset: str = "SWE-bench/SWE-bench_Lite"
+    prompts: str = "princeton-nlp/SWE-bench_Lite_bm25_13K"
+    split: str = "test"
+    limit: _Count | None = None
+    max_tokens: _Count = 4096
+
+
+class Command(_Task, frozen=True, kw_only=True, tag="command"):
+    command: Annotated[list[str], Meta(min_length=1)]
+
+
+class ToolCalls(_Task, frozen=True, kw_only=True, tag="tool-calls"):
+    max_tokens: _Count = 1024
+
+
+Task = LmEval | LiveCodeBench | SweBench | Command | ToolCalls
+
+
+class Plan(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
+    model: str
+    tasks: Annotated[list[Task], Meta(min_length=1)]
+    placements: Annotated[list[Placement], Meta(min_length=1)] = msgspec.field(default_factory=lambda: [Placement()])
+    context: Annotated[int, Meta(ge=16, le=1 << 24)] | None = None
+    concurrency: Annotated[int, Meta(ge=1, le=64)] = 1
+    output: str | None = None
+
+
+def read_plan(path: Path) -> Plan:
+    with path.open("rb") as file:
+        data = file.read(MAX_BYTES + 1)
+    table = parse_table(data, str(path), MAX_BYTES, VERSION)
+    try:
+        # A date without quotes is TOML's own kind of value.
+        return msgspec.convert(msgspec.to_builtins(table), Plan)
+    except msgspec.ValidationError as error:
+        kinds = ", ".join(kind.__struct_config__.tag for kind in get_args(Task))
+        hint = f" The kinds are {kinds}." if "kind`" in str(error) else ""
+        raise CoveyError(f"{path} is not usable: {str(error).replace('`$.', '`')}.{hint}") from error

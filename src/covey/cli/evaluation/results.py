@@ -1,0 +1,80 @@
+"""The scores found so far, on disk and as a table."""
+
+import hashlib
+import math
+import shutil
+from collections.abc import Iterable
+from pathlib import Path
+
+import msgspec
+
+from covey.cli.evaluation.plan import Placement, Plan, Task
+from covey.cli.tables import print_plainly, table
+from covey.errors import CoveyError
+from covey.models.extents import write_atomically
+
+FORMAT = 1
+
+
+class Result(msgspec.Struct, kw_only=True):
+    key: str  # also the name of its folder
+    model: str
+    placement: str
+    layout: str
+    task: str
+    scores: dict[str, float | None]  # JSON has null for what is not finite
+    requests: int
+    prompt_tokens: int
+    completion_tokens: int
+    seconds: float
+
+
+class _Saved(msgspec.Struct):
+    format: int
+    results: list[Result]
+
+
+def result_key(plan: Plan, placement: Placement, task: Task) -> str:
+    return hashlib.sha256(msgspec.json.encode([plan.model, plan.context, placement, task])).hexdigest()[:12]
+
+
+class Results:
+    def __init__(self, folder: Path) -> None:
+        self.folder, self._path = folder, folder / "results.json"
+        try:
+            saved = msgspec.json.decode(self._path.read_bytes(), type=_Saved)
+        except FileNotFoundError:
+            saved = _Saved(FORMAT, [])
+        except msgspec.DecodeError as error:
+            raise CoveyError(f"{self._path} holds no results of covey eval ({error}). Set another `output`.") from error
+        if saved.format > FORMAT:
+            raise CoveyError(f"{self._path} has format {saved.format}, from a newer covey.")
+        self.found = {result.key: result for result in saved.results}
+        folder.mkdir(parents=True, exist_ok=True)
+
+    def _save(self) -> None:
+        write_atomically(self._path, msgspec.json.format(msgspec.json.encode(_Saved(FORMAT, [*self.found.values()]))))
+
+    def add(self, result: Result) -> None:
+        self.found[result.key] = result
+        self._save()
+
+    def forget(self, keys: Iterable[str]) -> None:
+        for key in keys:
+            self.found.pop(key, None)
+            shutil.rmtree(self.folder / key, ignore_errors=True)
+        self._save()
+
+
+def _shown(score: float | None) -> str:
+    return f"{score:.4g}" if score is not None and math.isfinite(score) else "-"
+
+
+def print_table(results: list[Result]) -> None:
+    rows = table("Placement", "Task", "Measure", "Score", "Requests", "Prompt tokens", "Reply tokens", "Seconds")
+    for each in results:
+        usage = [str(each.requests), str(each.prompt_tokens), str(each.completion_tokens), f"{each.seconds:.0f}"]
+        for measure, score in each.scores.items() or [("finished", None)]:
+            rows.add_row(each.placement, each.task, measure, _shown(score), *usage)
+            usage = []
+    print_plainly(rows)

@@ -1,0 +1,1 @@
+"""The engine for image models, on the pipelines of `diffusers`."""

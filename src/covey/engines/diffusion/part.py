@@ -1,0 +1,115 @@
+"""One shard of an image model. Every class is named here or in covey's table, so no repository's code runs."""
+
+import functools
+import inspect
+import traceback
+from pathlib import Path
+from typing import Any
+
+import diffusers
+import torch
+import transformers
+
+from covey.engines.diffusion.blocks import Blocks
+from covey.engines.diffusion.jobs import Job
+from covey.errors import CoveyError, Fault, bad_model
+from covey.hardware.devices import Offload
+from covey.models.card import ModelCard
+from covey.models.image_checkpoint import IMAGE_FAMILIES, image_units, weights_file
+from covey.models.shard import Shard
+
+_DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+
+
+def _device(name: str) -> Any:
+    """From llama.cpp's name for it."""
+    if not torch.accelerator.is_available():
+        raise CoveyError(f"This node's PyTorch cannot use the GPU {name}. Install a build for it.", Fault.UNAVAILABLE)
+    return torch.device("mps" if name.startswith("MTL") else f"cuda:{name.removeprefix('CUDA').removeprefix('ROCm')}")
+
+
+def _unit_devices(units: range, offload: Offload) -> dict[int, Any]:
+    # GPUs take the trailing units, and count an output layer that an image model does not have.
+    on_gpus = [_device(name) for name, count in offload.gpu_layers for _ in range(count)][:-1]
+    return dict(zip(units, [torch.device("cpu")] * (len(units) - len(on_gpus)) + on_gpus, strict=True))
+
+
+def load_processor(folder: Path) -> Any:
+    """Qwen's, without the part for videos, which would need torchvision."""
+
+    class StillsProcessor(transformers.Qwen2VLProcessor):  # type: ignore[misc]
+        def check_argument_for_proper_class(self, name: str, argument: Any) -> None: ...
+
+    images = transformers.Qwen2VLImageProcessorPil.from_pretrained(folder)
+    return StillsProcessor(images, transformers.Qwen2Tokenizer.from_pretrained(folder), None)
+
+
+class Part:
+    def __init__(
+        self, folder: Path, card: ModelCard, shard: Shard, in_place: bool, offload: Offload, threads: int
+    ) -> None:
+        torch.set_num_threads(threads)
+        torch.set_grad_enabled(False)
+        self.family, self.dtype, self._folder = IMAGE_FAMILIES[card.architecture], _DTYPES[card.quantization], folder
+        devices, is_flux = _unit_devices(image_units(shard), offload), self.family.is_flux
+        parts = card.source.selection.parts if in_place else [weights_file("transformer")]
+        try:
+            self.blocks = Blocks(
+                diffusers.FluxTransformer2DModel if is_flux else diffusers.QwenImageTransformer2DModel,
+                folder / "transformer",
+                [folder / part for part in parts if part.startswith("transformer/")],
+                {unit - 1: device for unit, device in devices.items() if 0 < unit < shard.layers - 1},
+                self.dtype,
+            )
+            self._encoders = self._load_encoders(devices[0]) if 0 in devices else {}
+            self.vae = None
+            if shard.layers - 1 in devices:
+                decoder = diffusers.AutoencoderKL if is_flux else diffusers.AutoencoderKLQwenImage
+                self.vae = self._load(decoder, "vae", devices[shard.layers - 1], torch_dtype=self.dtype)
+        except (OSError, ValueError, TypeError) as error:
+            raise bad_model(f"diffusers cannot load the model: {error}") from error
+        self._encoding_pipeline = functools.cache(lambda name: self.pipeline(name, **self._encoders))
+
+    def _load(self, model_class: Any, component: str, device: Any, **options: Any) -> Any:
+        model, report = model_class.from_pretrained(
+            self._folder / component, use_safetensors=True, output_loading_info=True, **options
+        )
+        if missing := report["missing_keys"]:  # they would be random
+            raise bad_model(f"The checkpoint lacks the tensor {component}/{min(missing)}.")
+        return model.to(device)
+
+    def _load_encoders(self, device: Any) -> dict[str, Any]:
+        folder, load = self._folder, functools.partial(self._load, device=device, dtype=self.dtype)
+        if self.family.is_flux:
+            return {
+                "tokenizer": transformers.CLIPTokenizer.from_pretrained(folder / "tokenizer"),
+                "tokenizer_2": transformers.T5Tokenizer.from_pretrained(folder / "tokenizer_2"),
+                "text_encoder": load(transformers.CLIPTextModel, "text_encoder"),
+                "text_encoder_2": load(transformers.T5EncoderModel, "text_encoder_2"),
+            }
+        return {
+            "tokenizer": transformers.Qwen2Tokenizer.from_pretrained(folder / "tokenizer"),
+            "text_encoder": load(transformers.Qwen2_5_VLForConditionalGeneration, "text_encoder"),
+            "processor": None if self.family.creates else load_processor(folder / "processor"),
+        }
+
+    def pipeline(self, name: str, **components: Any) -> Any:
+        """With only these components."""
+        pipeline_class = getattr(diffusers, name)
+        components["scheduler"] = diffusers.FlowMatchEulerDiscreteScheduler.from_pretrained(self._folder / "scheduler")
+        pipeline = pipeline_class(**{key: components.get(key) for key in inspect.signature(pipeline_class).parameters})
+        pipeline.set_progress_bar_config(disable=True)
+        return pipeline
+
+    def work(self, job: Job) -> Job:
+        """Does this shard's part of it, if it has one."""
+        try:
+            if not job.is_done and job.pipeline is None:
+                self.blocks.run(job)
+            elif not job.is_done and self._encoders:
+                device = self._encoders["text_encoder"].device
+                job.result = self._encoding_pipeline(job.pipeline).encode_prompt(**job.arguments, device=device)
+        except (RuntimeError, ValueError, IndexError) as error:  # such as a GPU's memory running out
+            traceback.print_exc()
+            job.error = str(error)
+        return job

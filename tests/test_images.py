@@ -1,0 +1,240 @@
+"""Split image models against plain `diffusers`, in this process and on real nodes."""
+
+import base64
+import io
+import json
+import os
+from collections import deque
+from contextlib import closing
+from itertools import pairwise
+
+import numpy as np
+import openai
+import pytest
+from PIL import Image
+
+pytest.importorskip("diffusers")
+
+from covey.api.gallery import LIFE_SECONDS, MAX_BYTES, Gallery
+from covey.chat.request import ImageRequest
+from covey.cluster.instances import Wish
+from covey.cluster.offers import Link, Offer
+from covey.cluster.placement import plan
+from covey.engines.diffusion.jobs import Job
+from covey.engines.diffusion.painter import Painter
+from covey.engines.diffusion.part import Part
+from covey.hardware.devices import Offload
+from covey.models.card import Layer
+from covey.models.shard import Shard
+from covey.models.source import HubOrigin, Selection, Source
+from covey.models.tensor_split import Divisible, TensorSplit
+from covey.units import GIB
+from tests.support import browser as web
+from tests.support.cards import paper_card
+from tests.support.hub import MockHub
+from tests.support.nodes import Cluster, eventually
+from tests.support.pictures import noise, picture_file
+from tests.support.stages import Model
+from tests.support.tiny_images import plain_image, write_pipeline
+
+PROMPT, PICTURE, SIZE = "a red fox", noise(0, 64, 64), {"width": 64, "height": 48}
+
+
+def difference(data, image):
+    return np.abs(np.array(Image.open(io.BytesIO(data)), int) - np.array(image)).max()
+
+
+class Ring:
+    def __init__(self, parts):
+        self._parts, self._sent, self.most_in_flight = parts, deque(), 0
+
+    def send(self, job):
+        self._sent.append(job.pack())
+        self.most_in_flight = max(self.most_in_flight, len(self._sent))
+
+    def receive(self):
+        data = self._sent.popleft()
+        for part in self._parts:
+            data = part.work(Job.unpack(data)).pack()
+        return Job.unpack(data)
+
+
+@pytest.mark.parametrize(
+    ("saved", "name", "cuts", "asked", "plain"),
+    [
+        ("FluxPipeline", "FluxPipeline", (), {}, {}),
+        (
+            "FluxPipeline",
+            "FluxPipeline",
+            (1, 2, 5, 6),
+            {"negative_prompt": "blur"},
+            {"negative_prompt": "blur", "true_cfg_scale": 4},
+        ),
+        ("FluxPipeline", "FluxImg2ImgPipeline", (3,), {}, {"strength": 0.7, "guidance_scale": 3.5}),
+        (
+            "FluxKontextPipeline",
+            "FluxKontextPipeline",
+            (4,),
+            {"steps": 1},
+            {"max_area": 64 * 48, "num_inference_steps": 1},
+        ),
+        ("QwenImagePipeline", "QwenImagePipeline", (2, 4), {}, {"negative_prompt": " "}),
+        ("QwenImagePipeline", "QwenImagePipeline", "branches", {"guidance": 1}, {"true_cfg_scale": 1}),
+        (
+            "QwenImagePipeline",
+            "QwenImageImg2ImgPipeline",
+            "branches",
+            {"kept": 0.7},
+            {"negative_prompt": " ", "strength": 0.3},
+        ),
+        *(
+            pytest.param(name, name, cuts, {"steps": 1}, {"negative_prompt": " ", "num_inference_steps": 1})
+            for name, cuts in (("QwenImageEditPipeline", (3,)), ("QwenImageEditPlusPipeline", "branches"))
+        ),
+    ],
+)
+def test_split_pipelines_paint_what_plain_ones_do(tmp_path, saved, name, cuts, asked, plain):
+    components, model = write_pipeline(tmp_path / "m", saved), Model(tmp_path / "m", tmp_path / "store")
+    if cuts == "branches":
+        shards = [Shard(0, model.layers, model.layers, (1, 1), rank) for rank in range(2)]
+    else:
+        shards = [Shard(start, end, model.layers) for start, end in pairwise([0, *cuts, model.layers])]
+    folders = [tmp_path / "m" if rank == 1 else model.shard_folder(shard) for rank, shard in enumerate(shards)]
+    *others, lead = (
+        Part(folder, model.card, shard, folder.name == "m", Offload(), 1)
+        for folder, shard in zip(folders, shards, strict=True)
+    )
+    is_edit, ring, events = name not in ("FluxPipeline", "QwenImagePipeline"), Ring(others), []
+    request = {
+        "prompt": PROMPT,
+        "seed": 5,
+        "steps": 4,
+        "previews": 9,
+        "picture": picture_file(PICTURE) if is_edit else None,
+    }
+    Painter(lead, ring, shards[-1].start == 0).paint(ImageRequest(**request | SIZE | asked), events.append)
+    plain = {"prompt": PROMPT, "num_inference_steps": 4} | SIZE | ({"image": PICTURE} if is_edit else {}) | plain
+    assert difference(events[-1].data, plain_image(name, components, 5, **plain)) <= 1
+    assert [event.preview for event in events if hasattr(event, "preview")] == [*range(events[-1].steps - 1), None]
+    assert ring.most_in_flight == (2 if "negative_prompt" in plain and cuts != "branches" else 1)
+    if not is_edit:
+        assert difference(events[-1].data, plain_image(name, components, 5, **plain | {"prompt": "a blue car"})) > 1
+
+
+def test_the_guidance_branches_get_a_node_each_only_where_that_fits_and_is_faster():
+    card = paper_card(
+        source=Source(HubOrigin("acme/Paper", "main"), Selection((), "DIFFUSERS")),
+        described_layers=(Layer(16 * GIB, idle_bytes=16 * GIB), *[Layer(GIB)] * 40, Layer(GIB, idle_bytes=3 * GIB)),
+        tensor_split=TensorSplit((Divisible(2, 0),), refusal=None),
+        context_length=512,
+    )
+
+    def shards(memory, link):
+        offers = {node: Offer(memory * GIB, engines=("diffusers",), links=dict.fromkeys("ab", link)) for node in "ab"}
+        return [each.shard for each in plan(card, offers, Wish()).shards]
+
+    assert [shard.shares for shard in shards(64, Link())] == [(1, 1)] * 2
+    assert [shard.shares for shard in shards(36, Link())] == [()] * 2
+    assert shards(64, Link(bandwidth=100)) == [card.whole]
+
+
+def test_images_expire_and_the_oldest_give_way():
+    now = [0.0]
+    gallery = Gallery(lambda: now[0])
+    keys = [gallery.keep(bytes(MAX_BYTES // 2), "image/png") for _ in range(3)]
+    assert list(gallery.current()) == keys[1:]
+    now[0] = LIFE_SECONDS
+    assert not gallery.current()
+
+
+@pytest.fixture(scope="module")
+def site(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("images")
+    with closing(MockHub(folder / "hub")) as hub, closing(Cluster(folder)) as cluster:
+        cluster.parts = write_pipeline(hub.repository("acme/Painter"), "QwenImagePipeline")
+        for _ in range(2):
+            cluster.start("--spare-copies", 1, env=os.environ | {"HF_ENDPOINT": hub.url})
+        cluster.instance = cluster.nodes[0].place("acme/Painter", 2)
+        yield cluster
+
+
+def expected(site, seed, name="QwenImagePipeline", **arguments):
+    return plain_image(
+        name,
+        site.parts,
+        seed,
+        **{"prompt": PROMPT, "negative_prompt": " ", "num_inference_steps": 10} | SIZE | arguments,
+    )
+
+
+ASKED = {"model": "acme/Painter", "prompt": PROMPT, "size": "64x48", "quality": "low"}
+
+
+def test_the_openai_client_generates_and_edits_on_two_nodes(site):
+    node, seeded = site.nodes[0], {"extra_body": {"advanced_params": {"seed": 7}}}
+    downloads = [next(entry for _, entry in each.downloads() if entry["instanceId"]) for each in site.nodes]
+    stored = node.state()["instances"][site.instance]["MlxRingInstance"]["shardAssignments"]["runnerToShard"]
+    whole = next(iter(stored.values()))["PipelineShardMetadata"]["modelCard"]["storageSize"]["inBytes"]
+    assert all(0 < each["fromHub"]["inBytes"] < 0.8 * whole for each in downloads)
+
+    made = node.openai.images.generate(**ASKED, n=2, **seeded).data
+    assert [
+        difference(base64.b64decode(each.b64_json), expected(site, seed)) <= 1 for seed, each in enumerate(made, 7)
+    ] == [True] * 2
+    (edited,) = node.openai.images.edit(**ASKED, image=picture_file(PICTURE), response_format="url", **seeded).data
+    plain = expected(site, 7, "QwenImageImg2ImgPipeline", image=PICTURE, strength=0.7)
+    assert difference(node.http.get(edited.url).content, plain) <= 1
+    assert [each["url"] for each in node.http.get("/images").json()["data"]] == [edited.url]
+    assert node.http.get("/images/nothing").status_code == 404
+
+    form = ASKED | {"advanced_params": '{"num_inference_steps": 3}', "output_format": "webp", "input_fidelity": "high"}
+    measured = node.http.post("/bench/images/edits", data=form, files={"image": picture_file(PICTURE)}).json()
+    assert Image.open(io.BytesIO(base64.b64decode(measured["data"][0]["b64_json"]))).format == "WEBP"
+    assert [measured["generation_stats"][key] for key in ("num_inference_steps", "image_width")] == [1, 64]
+
+
+def test_bad_requests_name_their_cause(site):
+    client = site.nodes[0].openai
+    for call, cause in (
+        (lambda: client.images.generate(**ASKED | {"size": "4096x4096"}), "up to 2048"),
+        (lambda: client.images.edit(**ASKED, image=b"text"), "not a PNG"),
+        (lambda: client.images.edit(**ASKED, image=picture_file(PICTURE)[:999]), "damaged"),
+        (lambda: client.images.edit(**ASKED, image=picture_file(PICTURE), mask=b"x"), "`mask` is not supported"),
+        (lambda: site.nodes[0].chat("acme/Painter"), "makes images"),
+    ):
+        with pytest.raises(openai.BadRequestError, match=cause):
+            call()
+
+
+def test_the_dashboard_makes_and_edits_an_image(site):
+    with web.chromium() as browser, web.open_page(browser, site.nodes[0]) as page:
+        page.get_by_role("article", name="Instance of acme/Painter").get_by_role("link", name="Images").click()
+        page.get_by_label("Size").fill("64x48")
+        page.get_by_label("Prompt", exact=True).fill("<b>fox</b>")
+        page.get_by_role("button", name="Generate").click()
+        page.get_by_role("button", name="Edit this").click()
+        page.get_by_role("button", name="Apply edit").click()
+        web.expect(page.get_by_role("link", name="Save")).to_have_count(2)
+        assert page.get_by_role("img", name="<b>fox</b>").first.evaluate("image => image.naturalWidth") == 64
+        assert not web.AXE.exists() or not web.serious_violations(page)
+
+
+def events_of(response):
+    return (json.loads(line[6:]) for line in response.iter_lines() if line.startswith("data: {"))
+
+
+def test_an_image_can_be_cancelled_and_survives_a_lost_node(site):
+    node, other = site.nodes
+    body = ASKED | {"stream": True, "partial_images": 20, "advanced_params": {"seed": 1, "num_inference_steps": 60}}
+    with node.http.stream("POST", "/v1/images/generations", json=body | {"n": 10}) as response:
+        assert node.http.post(f"/v1/cancel/{response.headers['X-Request-Id']}").is_success
+        assert "cancelled" in list(events_of(response))[-1]["error"]["message"]
+    eventually(lambda: node.statuses(site.instance) == {"Ready"})
+
+    with node.http.stream("POST", "/v1/images/generations", json=body) as response:
+        first = next(events := events_of(response))
+        other.process.kill()
+        *partials, final = first, *events
+    assert [each["partial_index"] for each in partials] == list(range(20))
+    assert difference(base64.b64decode(final["data"]["b64_json"]), expected(site, 1, num_inference_steps=60)) <= 1
+    assert len(node.instance(site.instance).parts) == 1
