@@ -129,7 +129,7 @@ def prepare(task: Task, base: Path, may_run_code: bool) -> Harness:
         case LmEval():
             return partial(_lm_eval, task, python_with("lm_eval", task.python, base, f"Run {install_command('eval')}."))
         case LiveCodeBench():
-            remedy = "Clone LiveCodeBench from GitHub, install it as its README says, and set `folder` and `python`."
+            remedy = "Clone LiveCodeBench from GitHub, run `uv sync --frozen` there, and set `folder` and `python`."
             return partial(
                 _livecodebench, task, python_with("lcb_runner", task.python, base, remedy, beside(base, task.folder))
             )
