@@ -13,7 +13,6 @@ _BASELINES = {
     "x86_64": "-DGGML_AVX=ON -DGGML_AVX2=ON -DGGML_FMA=ON -DGGML_F16C=ON -DGGML_BMI2=ON -DGGML_SSE42=ON",
     **dict.fromkeys(("aarch64", "arm64"), "-DGGML_CPU_ARM_ARCH=armv8.2-a+dotprod+fp16"),
 }
-_COLLECTED = ("covey", "llama_cpp")  # they have libraries or data, and modules that are run by name
 
 
 def run(*command: str | Path) -> None:
@@ -45,8 +44,10 @@ def main() -> None:
     )
     run(
         work / "venv/bin/pyinstaller",
-        *("--noconfirm", "--clean", "--log-level=WARN", "--name=covey", "--exclude-module=llama_cpp.server"),
-        *(f"--collect-all={package}" for package in _COLLECTED),
+        *("--noconfirm", "--clean", "--log-level=WARN", "--name=covey"),
+        # covey has data, and modules that are run by name. llama_cpp loads its libraries by path.
+        *("--collect-all=covey", "--collect-binaries=llama_cpp"),
+        "--recursive-copy-metadata=covey",  # llguidance, for one, reads its own
         *(f"--distpath={ROOT / 'dist'}", f"--workpath={work}", f"--specpath={work}"),
         f"--add-data={ROOT / 'LICENSE'}:.",
         ROOT / "scripts" / "bundled.py",
