@@ -104,6 +104,28 @@ def test_a_reply_with_markup_is_drawn_and_never_run(page):
     assert "default-src 'self'" in page.request.get(page.url).headers["content-security-policy"]
 
 
+# Stands in for the node, to give a longer text than a scripted model can, in pieces that are drawn one by one.
+TRICKLE = """(pieces) => {
+    const event = (value) => new TextEncoder().encode(`data: ${JSON.stringify(value)}\\n\\n`);
+    window.fetch = async () => new Response(new ReadableStream({ async pull(stream) {
+        await new Promise((resolve) => setTimeout(resolve, 60));
+        if (pieces.length) return stream.enqueue(event({ choices: [{ delta: { content: pieces.shift() } }] }));
+        stream.enqueue(event({ generation_tokens: 1 }));
+        stream.close();
+    }}));
+}"""
+
+
+def test_a_long_reply_drawn_as_it_grows_equals_one_drawn_whole(page):
+    text = "".join(f"{n}. item **{n}**\n    - inner\n" for n in range(3, 30)) + "\n" + "More.\n\n" * 30 + "- last"
+    set_up_chat(page, "local/tiny")
+    page.evaluate(TRICKLE, [text[start : start + 37] for start in range(0, len(text), 37)])
+    grown = finished(reply := say(page, "Hello"))
+    assert (reply.locator("ol[start='3'] > li").count(), reply.locator(".prose p").count()) == (27, 30)
+    page.reload()
+    assert finished(reply) == grown
+
+
 def test_editing_regenerating_and_moving_conversations(site, page, tmp_path):
     set_up_chat(page, "local/tiny", Most_tokens=12)
     first = finished(reply := say(page, "Hello"))

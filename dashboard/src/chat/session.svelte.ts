@@ -1,9 +1,11 @@
 // The open conversation. It outlives the view, so a reply goes on while the user looks at the cluster.
 
+import { flushSync } from "svelte";
 import { attempt, batchesOf, explain, send } from "../lib/api.svelte";
 import { FORMAT, loadAll, newId, remove, save, textOf, type Conversation, type Message } from "./conversations";
 
 const DRAW_MS = 50;
+const REST_PER_DRAW = 15;
 const SAVE_MS = 2000;
 
 function requestFor({ model, messages, settings: { system, logprobs, ...sampling } }: Conversation) {
@@ -89,7 +91,15 @@ class Session {
       if (isNew) this.messages = [...earlier, { ...reply, content: [{ type: "text", text }] }];
       isNew = false;
     };
-    const timers = [setInterval(draw, DRAW_MS), setInterval(() => this.#save(), SAVE_MS)];
+    let nextDraw = 0;
+    // A block that is slow to draw, such as a long table, is drawn less often.
+    const drawWhenDue = () => {
+      const begun = performance.now();
+      if (begun < nextDraw) return;
+      flushSync(draw);
+      nextDraw = begun + REST_PER_DRAW * (performance.now() - begun);
+    };
+    const timers = [setInterval(drawWhenDue, DRAW_MS), setInterval(() => this.#save(), SAVE_MS)];
     const take = (event: string) => {
       const value = event.includes("{") ? JSON.parse(event.slice(event.indexOf("{"))) : {};
       if (value.error) throw new Error(value.error.message);

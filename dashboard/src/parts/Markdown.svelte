@@ -4,16 +4,32 @@
 
   let { text, isGrowing = false }: { text: string; isGrowing?: boolean } = $props();
   const growing = new GrowingText();
-  const tokens = $derived(growing.tokens(text));
+  const tokens = $derived(growing.tokens(text).filter((token) => token.type !== "space"));
+  // Groups that are out of sight are skipped. Otherwise each new word costs the browser a pass over the whole reply.
+  const GROUP = 10;
+  const groups = $derived(Math.ceil(tokens.length / GROUP));
 </script>
 
-<div class="prose"><Tokens {tokens} {isGrowing} /></div>
+<div class="prose">
+  {#each { length: groups }, index}
+    <div class={["group", { resting: isGrowing && index < groups - 2 }]}>
+      <Tokens tokens={tokens.slice(index * GROUP, (index + 1) * GROUP)} isGrowing={isGrowing && index === groups - 1} />
+    </div>
+  {/each}
+</div>
 
 <style>
   .prose {
     overflow-wrap: anywhere;
     min-width: 0;
     line-height: 1.6;
+  }
+  .group {
+    display: flow-root;
+    contain-intrinsic-block-size: auto 30rem;
+  }
+  .resting {
+    content-visibility: auto;
   }
   .prose :global {
     p,
@@ -25,10 +41,10 @@
     .heading {
       margin: 0.6em 0;
     }
-    > :first-child {
+    .group > :first-child {
       margin-top: 0;
     }
-    > :last-child {
+    .group:last-child > :last-child {
       margin-bottom: 0;
     }
     .heading {
