@@ -14,8 +14,18 @@ LONG_CONTEXT = {"context_length": 65536}
 
 
 def pytest_addoption(parser):
-    parser.addoption("--long", action="store_true", help="run the simulation with many more seeds")
+    parser.addoption("--long", action="store_true", help="also run the slow variants of tests, and many more seeds")
     parser.addoption("--templates", type=Path, help="llama.cpp's models/templates, to check real chat templates")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "long: a slow variant of a test, run only with --long")
+    os.environ["OMP_NUM_THREADS"] = "1"  # the idle threads of PyTorch and BLAS spin, and many processes share few cores
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("long") and not item.config.getoption("long"):
+        pytest.skip("runs with --long")
 
 
 @pytest.fixture(scope="session", autouse=True)

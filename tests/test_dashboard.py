@@ -146,7 +146,7 @@ def test_editing_regenerating_and_moving_conversations(site, page, tmp_path):
     (tmp_path / "windows.json").write_bytes(b"\xef\xbb\xbf" + STORED.read_bytes().replace(b"\n", b"\r\n"))
     (tmp_path / "damaged.json").write_text(STORED.read_text().replace('"assistant"', "7"))
     for path in (tmp_path / "windows.json", STORED, tmp_path / "damaged.json"):
-        page.locator("input[type=file]").set_input_files(path)
+        page.get_by_role("region", name="History").locator("input[type=file]").set_input_files(path)
         expect(page.get_by_role("list", name="Conversations").get_by_role("listitem")).to_have_count(2)
     expect(page.get_by_role("alert")).to_contain_text("damaged.json is not an export")
     page.get_by_role("button", name="Où est Oslo?", exact=True).click()

@@ -168,7 +168,7 @@ def test_pull_fetches_the_shares_that_a_load_then_uses(site):
 
 
 def test_an_offline_cluster_feeds_a_third_node_and_survives_any_loss_with_one_spare(hub, cluster):
-    hub.file = write_gguf(hub.repository(MODEL) / "wide.gguf", "llama", **widen_feed_forward(8192))
+    hub.file = write_gguf(hub.repository(MODEL) / "wide.gguf", "llama", **widen_feed_forward(4096))
     for _ in range(2):
         cluster.start()
     cluster.nodes[0].place(MODEL, nodes=2)

@@ -38,6 +38,7 @@ from tests.support.stages import Model
 from tests.support.tiny_images import plain_image, write_pipeline
 
 PROMPT, PICTURE, SIZE = "a red fox", noise(0, 64, 64), {"width": 64, "height": 48}
+ONE_STEP = {"steps": 1}, {"negative_prompt": " ", "num_inference_steps": 1}
 
 
 def difference(data, image):
@@ -87,10 +88,8 @@ class Ring:
             {"kept": 0.7},
             {"negative_prompt": " ", "strength": 0.3},
         ),
-        *(
-            pytest.param(name, name, cuts, {"steps": 1}, {"negative_prompt": " ", "num_inference_steps": 1})
-            for name, cuts in (("QwenImageEditPipeline", (3,)), ("QwenImageEditPlusPipeline", "branches"))
-        ),
+        pytest.param(*["QwenImageEditPipeline"] * 2, (3,), *ONE_STEP, marks=pytest.mark.long),
+        (*["QwenImageEditPlusPipeline"] * 2, "branches", *ONE_STEP),
     ],
 )
 def test_split_pipelines_paint_what_plain_ones_do(tmp_path, saved, name, cuts, asked, plain):

@@ -118,7 +118,7 @@ def test_the_faster_of_two_links_is_chosen_and_a_slow_one_is_named(network, clus
     assert_a_split_model_answers(cluster, *nodes)
 
 
-@pytest.mark.parametrize("is_coordinator", [False, True])
+@pytest.mark.parametrize("is_coordinator", [pytest.param(False, marks=pytest.mark.long), True])
 def test_a_node_that_wakes_on_a_new_address_rejoins_once(network, cluster, start, is_coordinator):
     hosts = [network.host(), network.host()]
     network.lan(hosts)

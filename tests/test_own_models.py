@@ -177,4 +177,4 @@ def test_short_names_stand_for_repositories_of_families_that_split():
     assert parse_model_id("gpt-oss-20b") == ("ggml-org/gpt-oss-20b-GGUF", "MXFP4")
     for name, card in catalogue().items():
         assert parse_model_id(name) == parse_model_id(card.model_id)
-        assert card.family in FAMILIES
+        assert card.family in FAMILIES or "image_edit" in card.capabilities

@@ -102,11 +102,13 @@ REAL_DEPTHS = [
 
 
 @pytest.mark.parametrize(("family", "layers", "nextn", "options"), REAL_DEPTHS)
-def test_real_depths_and_trailing_prediction_blocks(tiny, family, layers, nextn, options):
+def test_real_depths_and_trailing_prediction_blocks(tiny, pytestconfig, family, layers, nextn, options):
     model = tiny(family, layers=layers, nextn=nextn, **options)
     assert model.layers == layers
-    # Stages of 26, 27 and 48 layers are the ones that llama.cpp might take for other models.
-    wanted = [(), (layers // 2 - 1,), (5, layers - 7), (26,), (27,), (48,), (layers - 26,)]
+    wanted = [(), (5, layers - 7)]
+    if family == "deepseek3" or pytestconfig.getoption("long"):
+        # Stages of 26, 27 and 48 layers are the ones that llama.cpp might take for other models.
+        wanted += [(layers // 2 - 1,), (26,), (27,), (48,), (layers - 26,)]
     for cuts in [cuts for cuts in wanted if all(0 < cut < layers for cut in cuts) and model.allows(*cuts)]:
         # This variant's scale moves from after the dot product to before it.
         assert worst_error(model, cuts) <= (0.1 if options is GEMMA_27B else 0), cuts

@@ -2,6 +2,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from covey.cluster.records import digest, merge, revise
+from covey.models.listing import Listing
 
 NODES = "abc"
 steps = st.lists(st.tuples(st.sampled_from(NODES), st.sampled_from([*NODES, "x", "y"]), st.booleans()), max_size=30)
@@ -11,7 +12,7 @@ def replicas_after(history):
     """In each step a node hears from another, or writes or deletes a key."""
     replicas = {node: {} for node in NODES}
     for number, (node, subject, deletes) in enumerate(history):
-        value = None if deletes else f"value {number}"
+        value = None if deletes else Listing(model_id=f"a/{number}")
         news = replicas[subject].values() if subject in NODES else [revise(replicas[node], subject, value, node)]
         replicas[node] = merge(replicas[node], news)
     return replicas.values()
@@ -30,9 +31,10 @@ def test_merging_is_commutative_associative_and_idempotent(history):
 
 
 def test_a_deletion_beats_edits_made_without_knowing_of_it():
-    edited = start = merge({}, [revise({}, "x", "first", "a")])
+    first, changed, again = (Listing(model_id=f"a/{number}") for number in range(3))
+    edited = start = merge({}, [revise({}, "x", first, "a")])
     for _ in range(5):
-        edited = merge(edited, [revise(edited, "x", "edited", "b")])
+        edited = merge(edited, [revise(edited, "x", changed, "b")])
     healed = merge(edited, [revise(start, "x", None, "a")])
-    assert healed["x"].value is None
-    assert merge(healed, [revise(healed, "x", "again", "b")])["x"].value == "again"
+    assert healed["x"].is_deleted
+    assert merge(healed, [revise(healed, "x", again, "b")])["x"].card == again

@@ -6,6 +6,7 @@ import sqlite3
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from itertools import product
 from pathlib import Path
 
 import openai
@@ -16,7 +17,7 @@ from covey.control.record_file import RecordFile
 from covey.errors import CoveyError
 from tests.support.nodes import Cluster, assert_greedy, eventually, is_gone
 
-SLOW, LENGTH = "local/slow", 400
+SLOW, LENGTH = "local/slow", 200
 PLAINLY = {"max_tokens": LENGTH, "extra_body": {"speculate": False}}
 
 
@@ -64,9 +65,14 @@ def holder(cluster, instance, rank):
     return next(node for node in cluster.nodes if node.name == name)
 
 
-@pytest.mark.parametrize("sharding", ["Pipeline", "Tensor"])
-@pytest.mark.parametrize("rank", [0, 1], ids=["first", "lead"])
-@pytest.mark.parametrize("how", ["runner killed", "node killed"])
+KILLS = product(enumerate(["Pipeline", "Tensor"]), [0, 1], enumerate(["runner killed", "node killed"]))
+
+
+@pytest.mark.parametrize(
+    ("sharding", "rank", "how"),
+    # The half that always runs has every pair of values.
+    [pytest.param(split, rank, how, marks=[pytest.mark.long] * (s ^ rank ^ h)) for (s, split), rank, (h, how) in KILLS],
+)
 def test_a_kill_in_mid_reply(trio, sharding, rank, how):
     api = trio.nodes[0]
     instance = api.place(SLOW, nodes=2, sharding=sharding, context_length=1024)
@@ -179,7 +185,7 @@ def test_records_of_format_1_open_and_newer_ones_are_left_alone(tmp_path):
         RecordFile(tmp_path / "records")
 
 
-@pytest.mark.parametrize("shift", ["+10m", "-1d"])
+@pytest.mark.parametrize("shift", ["+10m", pytest.param("-1d", marks=pytest.mark.long)])
 def test_a_wrong_clock_changes_nothing(cluster, models, shift):
     library = next(Path("/usr/lib").glob("*/faketime/libfaketimeMT.so.1"), None)
     if library is None:

@@ -90,7 +90,7 @@ def noise(length, seed):
     return random.Random(seed).choices(range(VOCABULARY), k=length)
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", [pytest.param(seed, marks=[pytest.mark.long] * (seed >= 12)) for seed in range(40)])
 @pytest.mark.parametrize(("rewinds", "takes_back"), [(True, True), (False, True), (False, False)])
 def test_any_traffic_gets_the_plain_replies_and_leaks_no_cell(seed, rewinds, takes_back):
     chance = random.Random(seed)

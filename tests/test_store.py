@@ -215,8 +215,9 @@ def test_any_damage_to_a_header_gives_a_message_or_a_card(tmp_path):
         ("", ["pytorch_model.bin"], "neither GGUF"),
     ],
 )
-def test_the_tag_picks_the_files(tag, names, expected):
-    model, files = parse_model_id(f"acme/m{tag}"), LocalFiles(dict.fromkeys(names))
+def test_the_tag_picks_the_files(tmp_path, tag, names, expected):
+    (empty := tmp_path / "empty").touch()
+    model, files = parse_model_id(f"acme/m{tag}"), LocalFiles(dict.fromkeys(names, empty))
     if isinstance(expected, str):
         with pytest.raises(CoveyError, match=expected):
             select_files(model, files)
