@@ -43,11 +43,15 @@ class WireGroup:
         self.sending_seconds = self.waiting_seconds = 0.0
 
     def agree_on_addresses(self, host: str, is_ring: bool) -> list[str]:
-        """Where each rank will listen, for an engine with links of its own. It returns on all ranks at once."""
+        """Where each rank will listen, for an engine with links of its own. On return, all those ports are free."""
         # Held until all have chosen, since ranks may share a machine.
         with _listen(host) as listener:
             self.broadcast((own := listener.getsockname()[1]).to_bytes(2))
             ports = {rank: int.from_bytes(self.receive(rank)) for rank in self._by_rank}
+        # A rank that dialled sooner would reach that listener, and its connection would close with it.
+        self.broadcast(b"closed")
+        for rank in self._by_rank:
+            self.receive(rank)
         # In a ring a rank is dialled by the one before it. Otherwise all dial rank 0, on any of its addresses.
         own_host = self._by_rank[(self.rank - 1) % self.size].socket.getsockname()[0] if is_ring else host
         places = {rank: (wire.socket.getpeername()[0], ports[rank]) for rank, wire in self._by_rank.items()}
