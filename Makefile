@@ -24,7 +24,7 @@ run: .venv/installed
 	$(BIN)/covey run $(MODEL) "$$PROMPT" --local-nodes 2 --temperature 0
 
 test: .venv/installed
-	$(BIN)/pytest -n 3 --dist loadfile $(TEST_FLAGS)
+	$(BIN)/pytest -n 3 --dist loadfile --no-loadscope-reorder $(TEST_FLAGS)
 
 # ONLY=name,... repeats some of the sections. The others keep their last results.
 bench: .venv/installed

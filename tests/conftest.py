@@ -1,4 +1,6 @@
 import os
+import signal
+from collections import Counter
 from contextlib import closing
 from pathlib import Path
 
@@ -20,7 +22,14 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "long: a slow variant of a test, run only with --long")
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it, and so would its children
     os.environ["OMP_NUM_THREADS"] = "1"  # the idle threads of PyTorch and BLAS spin, and many processes share few cores
+
+
+def pytest_collection_modifyitems(items):
+    """Files with few tests start nodes and take longest, so they go first."""
+    counts = Counter(item.path for item in items)
+    items.sort(key=lambda item: (counts[item.path], item.path))
 
 
 def pytest_runtest_setup(item):

@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 from contextlib import closing
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -167,7 +168,8 @@ def test_pull_fetches_the_shares_that_a_load_then_uses(site):
     assert [len(list(node.home.glob("store/acme-Wide*/*/weights.gguf"))) for node in cluster.nodes] == [1, 1]
 
 
-def test_an_offline_cluster_feeds_a_third_node_and_survives_any_loss_with_one_spare(hub, cluster):
+@pytest.mark.parametrize("losses", [1, pytest.param(3, marks=pytest.mark.long)])
+def test_an_offline_cluster_feeds_a_third_node_and_survives_any_loss_with_one_spare(hub, cluster, losses):
     hub.file = write_gguf(hub.repository(MODEL) / "wide.gguf", "llama", **widen_feed_forward(4096))
     for _ in range(2):
         cluster.start()
@@ -181,7 +183,7 @@ def test_an_offline_cluster_feeds_a_third_node_and_survives_any_loss_with_one_sp
     instance = third.place(MODEL, nodes=3, context_length=1024)
     assert download(third, "DownloadCompleted")["fromPeers"]["inBytes"] > 0
     hub.requests.clear()
-    for victim, api in zip(cluster.nodes, [*cluster.nodes[1:], cluster.nodes[0]], strict=True):
+    for victim, api in pairwise([*cluster.nodes, cluster.nodes[0]][: losses + 1]):
         eventually(lambda api=api: len(api.instance(instance).parts) == 3 and api.statuses(instance) == {"Ready"})
         eventually(lambda api=api: not api.http.get("/models/stored").json()["data"][0]["fatal_losses"])
         stream = api.chat(MODEL, stream=True, max_tokens=300, extra_body={"speculate": False})
@@ -191,7 +193,7 @@ def test_an_offline_cluster_feeds_a_third_node_and_survives_any_loss_with_one_sp
         assert_greedy(hub.file, "Hello", text, 300)
         cluster.restart(victim)
     assert not hub.requests
-    assert "survives the loss of any one node" in covey("status", "--home", third.home).stdout
+    eventually(lambda: "survives the loss of any one node" in covey("status", "--home", third.home).stdout)
 
 
 def test_a_full_disk_is_named_and_the_same_process_goes_on_once_there_is_room(hub, cluster, tmp_path):

@@ -48,7 +48,10 @@ def tensors(model):
 
 @pytest.mark.parametrize(
     ("family", "split"),
-    [*product(FAMILIES, [pipeline, tensors]), *product(["mlx:llama", "mlx:qwen3_next", "mlx:gpt_oss"], [pipeline])],
+    [
+        *product([*FAMILIES, "mlx:llama", "mlx:qwen3_next", "mlx:gpt_oss"], [pipeline]),
+        *(pytest.param(family, tensors, marks=[pytest.mark.long] * (family != "llama")) for family in FAMILIES),
+    ],
 )
 def test_reused_and_guessed_tokens_give_the_plain_logits(tiny, family, split):
     model, words = tiny(family), random.Random(0).choices(range(250), k=900)
