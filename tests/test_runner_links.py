@@ -15,10 +15,14 @@ class SlowGroup(WireGroup):
 
 
 def test_agreed_ports_are_free_even_on_a_slow_rank():
-    with socket.create_server(("127.0.0.1", 0)) as listener, ThreadPoolExecutor(1) as pool:
-        with socket.create_connection(listener.getsockname()) as near, listener.accept()[0] as far:
-            theirs = pool.submit(SlowGroup(1, {0: Wire(far)}).agree_on_addresses, "127.0.0.1", True)
-            addresses = WireGroup(0, {1: Wire(near)}).agree_on_addresses("127.0.0.1", True)
-            with pytest.raises(ConnectionRefusedError):
-                socket.create_connection(addresses[1].split(":"))
-            assert theirs.result() == addresses
+    with (
+        socket.create_server(("127.0.0.1", 0)) as listener,
+        ThreadPoolExecutor(1) as pool,
+        socket.create_connection(listener.getsockname()) as near,
+        listener.accept()[0] as far,
+    ):
+        theirs = pool.submit(SlowGroup(1, {0: Wire(far)}).agree_on_addresses, "127.0.0.1", True)
+        addresses = WireGroup(0, {1: Wire(near)}).agree_on_addresses("127.0.0.1", True)
+        with pytest.raises(ConnectionRefusedError):
+            socket.create_connection(addresses[1].split(":"))
+        assert theirs.result() == addresses
