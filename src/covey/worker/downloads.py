@@ -23,7 +23,7 @@ from covey.models.ids import parse_model_id
 from covey.models.shard import Shard
 from covey.models.slicing import PROJECTOR_FILE, WEIGHTS_FILE
 from covey.worker.shard_builder import ShardBuilder
-from covey.worker.supply import Abandoned, Effort, Supply
+from covey.worker.supply import Abandoned, Effort, Supply, in_thread
 
 _PROGRESS_SECONDS, _SPEED_SAMPLES = 0.1, 50
 _LETTING_GO_SECONDS = 30
@@ -152,7 +152,7 @@ class Downloads:
     async def _run(self, job: _Job, effort: Effort, earlier: asyncio.Task[None] | None) -> None:
         if earlier:
             await earlier
-        work = asyncio.ensure_future(asyncio.to_thread(self._fetch, job, effort))
+        work = in_thread(self._fetch, job, effort)
         samples = deque[tuple[float, int]](maxlen=_SPEED_SAMPLES)
         while not work.done():
             await asyncio.wait([work], timeout=_PROGRESS_SECONDS)

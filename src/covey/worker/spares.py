@@ -13,7 +13,7 @@ from covey.models.blocks import Coverage
 from covey.models.blueprint import blocks_of
 from covey.models.card import ModelCard
 from covey.models.shard import Shard
-from covey.worker.supply import Abandoned, Effort, Supply
+from covey.worker.supply import Abandoned, Effort, Supply, in_thread
 
 _RETRY_SECONDS = 10
 _log = logging.getLogger(__name__)
@@ -49,7 +49,7 @@ async def keep_spares(shelf: Shelf, finder: ModelFinder) -> NoReturn:
             if time.monotonic() < due[key]:
                 continue
             effort, is_first_try = Effort(), not due[key]
-            work = asyncio.ensure_future(asyncio.to_thread(_copy, instance.card, shards, shelf, finder, effort))
+            work = in_thread(_copy, instance.card, shards, shelf, finder, effort)
             try:
                 while not work.done() and view.state.still_serves(instance):
                     await asyncio.wait([work], timeout=0.5)

@@ -1,5 +1,6 @@
 """Gets a model's blocks from the nearest place that has them: this disk, another node, or the Hub."""
 
+import asyncio
 import contextlib
 import random
 import threading
@@ -48,6 +49,13 @@ class Effort:
     def wait(self, seconds: float) -> None:
         if self.stop.wait(seconds):
             raise Abandoned
+
+
+def in_thread(fetch: Callable[..., _Result], *arguments: object) -> asyncio.Task[_Result]:
+    """A fetch outlives its watcher when the node stops, and how it ends then is not worth a log entry."""
+    work = asyncio.create_task(asyncio.to_thread(fetch, *arguments))
+    work.add_done_callback(lambda done: done.cancelled() or done.exception())
+    return work
 
 
 class Supply:

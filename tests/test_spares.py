@@ -1,0 +1,27 @@
+import asyncio
+import gc
+import threading
+from unittest.mock import AsyncMock, MagicMock
+
+from covey.worker import spares
+
+
+def test_a_node_that_stops_while_copying_spares_logs_nothing(monkeypatch, caplog):
+    has_started = threading.Event()
+
+    def copy(card, shards, shelf, finder, effort):
+        has_started.set()
+        effort.wait(60)
+
+    async def stop_midway():
+        finder = MagicMock(**{"view.changed": AsyncMock(), "view.state.instances": {"instance": MagicMock()}})
+        keeping = asyncio.create_task(spares.keep_spares(MagicMock(), finder))
+        assert await asyncio.to_thread(has_started.wait, 60)
+        keeping.cancel()
+        await asyncio.wait(asyncio.all_tasks() - {asyncio.current_task()})
+
+    monkeypatch.setattr(spares, "_copy", copy)
+    monkeypatch.setattr(spares, "spare_shards", lambda *_: ["shard"])
+    asyncio.run(stop_midway())
+    gc.collect()
+    assert not caplog.records
