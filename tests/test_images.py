@@ -199,6 +199,7 @@ def test_bad_requests_name_their_cause(site):
         (lambda: client.images.edit(**ASKED, image=b"text"), "not a PNG"),
         (lambda: client.images.edit(**ASKED, image=picture_file(PICTURE)[:999]), "damaged"),
         (lambda: client.images.edit(**ASKED, image=picture_file(PICTURE), mask=b"x"), "`mask` is not supported"),
+        (lambda: client.images.edit(**ASKED, image=picture_file(PICTURE), n="abc"), "n: .*integer"),
         (lambda: site.nodes[0].chat("acme/Painter"), "makes images"),
     ):
         with pytest.raises(openai.BadRequestError, match=cause):

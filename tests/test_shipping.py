@@ -7,7 +7,7 @@ import shlex
 import shutil
 import subprocess
 import sys
-from importlib.metadata import requires
+from importlib.metadata import distributions, requires
 
 import pytest
 from packaging.requirements import Requirement
@@ -109,7 +109,8 @@ def test_the_base_install_brings_neither_mlx_nor_pytorch():
         for each in map(Requirement, requires(name) or ()):
             is_wanted = not each.marker or any(each.marker.evaluate({"extra": extra}) for extra in ("", *extras))
             if is_wanted and each.name not in seen:
-                found |= {each.name} if each.name in heavy else brought(each.name, each.extras, seen | {name})
+                is_leaf = each.name in heavy or not any(distributions(name=each.name))  # an extra may be absent
+                found |= {each.name} if is_leaf else brought(each.name, each.extras, seen | {name})
         return found
 
     heavy = {"mlx", "mlx-lm", "torch", "diffusers"}
