@@ -87,17 +87,16 @@ def test_a_download_pauses_and_survives_sigkill(site):
     assert progress["etaMs"] > 0
     cluster.nodes[0].http.post("/download/cancel", json={"targetNodeId": node.id, "modelId": MODEL})
     assert download(node, "DownloadPending")["isPaused"]
-    hub.hold_at = hub.size // 2
+    # Headers, and the blocks that the pause and this hold cut short, take up to 5 % of what is served.
+    hub.hold_at = hub.size * 56 // 100
     start(node)
-    download(
-        node, "DownloadOngoing", lambda entry: entry["downloadProgress"]["downloaded"]["inBytes"] > 0.46 * hub.size
-    )
+    download(node, "DownloadOngoing", lambda entry: entry["downloadProgress"]["downloaded"]["inBytes"] > hub.size / 2)
     node.process.kill()
     cluster.restart(node)
-    assert download(node, "DownloadPending")["downloaded"]["inBytes"] > 0.46 * hub.size
+    assert download(node, "DownloadPending")["downloaded"]["inBytes"] > hub.size / 2
     hub.hold_at, hub.bytes_served = None, 0
     assert "has all of acme/Wide" in covey("pull", MODEL, "--whole", "--home", node.home).stdout
-    assert hub.bytes_served < 0.56 * hub.size
+    assert hub.bytes_served < 0.53 * hub.size
     hub.is_gone = True
     answers_rightly(hub, node)
 
