@@ -31,7 +31,7 @@ PROMPTS = [
 ]
 
 
-def is_greedy(stage, tokenizer, prompt, text):
+def is_greedy(stage, tokenizer, vocabulary, prompt, text):
     """Whether some run of tokens, each within a near tie of the best, spells the text."""
 
     def follows(tokens, fed):
@@ -46,7 +46,9 @@ def is_greedy(stage, tokenizer, prompt, text):
         near = sorted(np.flatnonzero(logits >= logits.max() - NEAR_TIE).tolist(), key=lambda token: -logits[token])
         return any(follows([*tokens, token], len(tokens)) for token in near)
 
-    tokens = PromptBuilder(tokenizer, CONTEXT).build(ChatRequest(messages=(Message("user", prompt),)))
+    tokens = (
+        PromptBuilder(tokenizer, CONTEXT, vocabulary).build(ChatRequest(messages=(Message("user", prompt),))).tokens
+    )
     start = len(tokens)
     return follows(tokens, 0)
 
@@ -126,8 +128,13 @@ def main(count):
         assert len(current) == 3 and all(map(is_gone, seen - current)), "processes leaked"
         after = max(psutil.Process(node.process.pid).memory_info().rss for node in cluster.nodes)
         cluster.close()
-        with Model(folder, Path(scratch) / "store", "F16").split() as stage:
-            wrong = [reply for reply in set(clients.replies) if not is_greedy(stage, HfTokenizer(folder), *reply)]
+        model, tokenizer = Model(folder, Path(scratch) / "store", "F16"), HfTokenizer(folder)
+        with model.split() as stage:
+            wrong = [
+                reply
+                for reply in set(clients.replies)
+                if not is_greedy(stage, tokenizer, model.card.vocabulary, *reply)
+            ]
 
     print(
         f"{len(clients.replies)} replies came whole, {len(wrong)} of them wrong; {len(clients.lost)} were lost.",
