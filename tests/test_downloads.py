@@ -50,6 +50,17 @@ def start(node, model=MODEL):
     assert "commandId" in node.http.post("/download/start", json=body).json()
 
 
+def place_in_halves(node, sharding="Pipeline"):
+    """The planner's own shares follow measured speeds, which differ widely on a busy machine."""
+    asked = {"model_id": MODEL, "min_nodes": 2, "sharding": sharding}
+    instance = node.http.get("/instance/placement", params=asked).json()
+    for tagged in instance["MlxRingInstance"]["shardAssignments"]["runnerToShard"].values():
+        shard = tagged[f"{sharding}ShardMetadata"]
+        first = 3 * shard["deviceRank"]
+        shard |= {"share": 1} if sharding == "Tensor" else {"startLayer": first, "endLayer": first + 3}
+    return node.http.post("/instance", json={"instance": instance}).json()["instance_id"]
+
+
 def download(node, kind, having=lambda entry: True):
     return eventually(lambda: next((each for found, each in node.downloads() if found == kind and having(each)), None))
 
@@ -61,7 +72,7 @@ def answers_rightly(hub, node, model=MODEL):
 @pytest.mark.parametrize("sharding", ["Pipeline", "Tensor"])
 def test_the_cluster_fetches_a_model_once_and_a_new_split_needs_no_hub(site, sharding):
     hub, cluster = site
-    cluster.nodes[0].place(MODEL, nodes=2, sharding=sharding)
+    cluster.nodes[0].ready(place_in_halves(cluster.nodes[0], sharding))
     for node in cluster.nodes:
         assert 0.3 < download(node, "DownloadCompleted")["fromHub"]["inBytes"] / hub.size < 0.7
     # Columns that one rank passed to another are tidied away once the shard is complete.
@@ -104,7 +115,7 @@ def test_a_download_pauses_and_survives_sigkill(site):
 def test_deleting_an_instance_ends_only_the_downloads_that_nobody_asked_for(site):
     hub, (one, other) = site[0], site[1].nodes
     hub.hold_at = hub.size // 4
-    instance = one.http.post("/place_instance", json={"model_id": MODEL, "min_nodes": 2}).json()["instance_id"]
+    instance = place_in_halves(one)
     shard = download(one, "DownloadOngoing")["shardMetadata"]
     one.http.post("/download/start", json={"targetNodeId": one.id, "shardMetadata": shard})
     assert "Unload it first" in one.http.delete(f"/download/{one.id}/{MODEL}").json()["error"]["message"]
